@@ -1,0 +1,106 @@
+"""Device functions, and the one kernel, that several families share."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._core.launch import Kernel, cdiv
+from torchweld._core.random import PHILOX_ROUNDS
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_ROUNDS = tl.constexpr(PHILOX_ROUNDS)
+
+
+@triton.jit
+def random_bits(seed: tl.tensor, counter: tl.tensor, stream: tl.constexpr) -> tl.tensor:
+    """Eight 16-bit random values for each int64 counter, in a new trailing `[2, 2, 2]`."""
+    low = counter.to(tl.uint32)
+    zero = low * 0
+    a, b, c, d = tl.philox(seed, low, (counter >> 32).to(tl.uint32), zero + stream, zero, _ROUNDS)
+    words = tl.join(tl.join(a, c), tl.join(b, d))
+    return tl.join(words & 0xFFFF, words >> 16).to(tl.int32)
+
+
+@triton.jit
+def keep_mask(
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    row: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """What dropout keeps of a tile of a matrix. `row` is an int64 column vector, and `first_column` a multiple of 8."""
+    group = first_column // 8 + tl.arange(0, COLUMNS // 8)[None, :]
+    bits = random_bits(tl.load(seed), row * ((width + 7) // 8) + group, 0)
+    return tl.reshape(bits, row.shape[0], COLUMNS) >= threshold.to(tl.int32)
+
+
+@triton.jit
+def drop(
+    values: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    factor: tl.tensor,
+    row: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    return tl.where(keep_mask(seed, threshold, row, first_column, width, values.shape[1]), values * factor, 0.0)
+
+
+@triton.jit
+def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads as fp32, with zeros where the mask is off."""
+    return tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def row_offset(row: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where a row starts, for a stride from `as_rows`."""
+    if stride is None:
+        offset = row * WIDTH
+    else:
+        offset = row * stride
+    return offset
+
+
+@triton.jit
+def reveal(disguised: tl.tuple) -> tuple:
+    counts: tl.tuple = ()
+    for index in tl.static_range(len(disguised)):
+        counts = counts + ((disguised[index] >> 1) - 1,)
+    return counts
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near zero the exponential form cancels, so the Taylor series takes over.
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, 2.0 / (1.0 + tl.exp2(x * (-2.0 * LOG2_E))) - 1.0)
+
+
+@Kernel
+def _sum_partials(
+    partials: tl.tensor, outs: tl.tensor, count: tl.int64, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    which = tl.program_id(0) % len(outs)
+    column = (tl.program_id(0) // len(outs)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(0, count, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        total += load(partials + (which * count + row) * WIDTH + column, (row < count) & (column < WIDTH))
+    sums = tl.sum(total, 0)
+    for index in tl.static_range(len(outs)):
+        if which == index:
+            tl.store(outs[index] + column, sums, mask=column < WIDTH)
+
+
+def sum_partials(partials: Tensor, *outs: Tensor) -> None:
+    """Finishes column sums: `outs[i] = partials[i].sum(0)`. The order is fixed, so the result is repeatable."""
+    _, count, width = partials.shape
+    if count > 4096:  # One program per column block would leave most of the GPU idle.
+        partials, count = partials.sum(1), 1
+    rows, block = (256, 16) if width <= 8192 else (64, 64)
+    _sum_partials(len(outs) * cdiv(width, block), partials, outs, count, WIDTH=width, ROWS=rows, BLOCK=block)

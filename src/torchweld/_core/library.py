@@ -1,0 +1,135 @@
+"""Registers kernels as `torch.ops.torchweld` operators, so that torch.compile and dispatch modes see them."""
+
+import functools
+import importlib
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_LIBRARY = torch.library.Library("torchweld", "DEF")
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    Sequence[Tensor]: "Tensor[]",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
+    None: "()",
+}
+
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, int, float, bool, str, torch.dtype, type(None)}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _schema(allocate: Callable[..., Any], mutates: Sequence[str]) -> str:
+    signature = inspect.signature(allocate)
+    types = {name: _SCHEMA_TYPES[parameter.annotation] for name, parameter in signature.parameters.items()}
+    types |= {name: types[name].replace("Tensor", f"Tensor({name}!)") for name in mutates}
+    arguments = [f"{kind} {name}" for name, kind in types.items()]
+    returns = signature.return_annotation
+    if typing.get_origin(returns) is tuple:
+        return f"({', '.join(arguments)}) -> ({', '.join(_SCHEMA_TYPES[part] for part in typing.get_args(returns))})"
+    return f"({', '.join(arguments)}) -> {_SCHEMA_TYPES[returns]}"
+
+
+def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+    """Whether a tracer, a mode, a tensor subclass or a lazily negated view has a say in this call."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Tensor:
+            if argument.is_neg():
+                return True
+        elif kind not in _PLAIN_TYPES and (kind not in (tuple, list) or _needs_dispatcher(argument)):
+            return True
+    return False
+
+
+def operator(family: str, mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
+    """Turns a function that allocates an op's outputs into the op.
+
+    The function alone is the op's fake. The real op calls it, then has the launcher of the same name in the family's
+    `kernels` module fill the outputs: `launcher(outputs, *arguments)`. Triton is thus first imported by a launch.
+    Plain eager calls go round the dispatcher, which would take a quarter of their host time.
+    """
+
+    def register(allocate: _Function) -> _Function:
+        name = allocate.__name__.lstrip("_")
+        mutated = [
+            index for index, argument in enumerate(inspect.signature(allocate).parameters) if argument in mutates
+        ]
+
+        @functools.cache
+        def launcher() -> Callable[..., None]:
+            return getattr(importlib.import_module(f"torchweld._ops.{family}.kernels"), name)
+
+        def run(*arguments: Any) -> Any:
+            outputs = allocate(*arguments)
+            launcher()(outputs, *arguments)
+            for index in mutated:
+                if arguments[index] is not None:
+                    torch.autograd.graph.increment_version(arguments[index])
+            return outputs
+
+        _LIBRARY.define(name + _schema(allocate, mutates), tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"torchweld::{name}", allocate, lib=_LIBRARY)
+        registered = getattr(torch.ops.torchweld, name).default
+
+        def call(*arguments: Any) -> Any:
+            return registered(*arguments) if _needs_dispatcher(arguments) else run(*arguments)
+
+        return typing.cast(_Function, call)
+
+    return register
+
+
+class Function(torch.autograd.Function):
+    """Torch's, less the Python in `apply` that only `torch.func` needs."""
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:  # type: ignore[override]
+        if torch._C._are_functorch_transforms_active():
+            return super().apply(*arguments)
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
+
+def allocate_like(like: Tensor, dtype: torch.dtype | None, shape: Sequence[int] | None = None) -> Tensor | None:
+    """An optional contiguous output on the device of `like`: None when it has no dtype."""
+    if dtype is None:
+        return None
+    if shape is None:
+        return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+    return like.new_empty(size=shape, dtype=dtype)  # By position, torch first tries it as an int, which takes 1 µs.
+
+
+def distinct(*tensors: Any) -> Any:
+    """The tensors, with each repeat as a view, since torch.compile refuses a Function that gets one tensor twice."""
+    if not torch.compiler.is_compiling():
+        return tensors
+    return [
+        tensor.view_as(tensor) if tensor is not None and any(tensor is other for other in tensors[:index]) else tensor
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
+
+
+def refuse_double_backward(name: str) -> None:
+    """Starts every backward. `once_differentiable` would let a gradient penalty through with no error."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"torchweld's {name} kernels have no double backward (create_graph=True). "
+            "Use torch's op for this part of the model, or set TORCHWELD_BACKEND=torch."
+        )

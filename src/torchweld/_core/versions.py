@@ -1,0 +1,36 @@
+"""Everything that depends on the version of torch or Triton."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+OLDEST_TRITON = (3, 6)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def triton_is_supported(version: str) -> bool:
+    return tuple(int(part) for part in version.split(".")[:2]) >= OLDEST_TRITON
+
+
+def constant_under_compile(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells, in one C++ loop, whether as many tensors have these types, dtypes, devices, shapes and strides."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def gpu_autocast_upcasts(aten_op: str) -> bool:
+    """Whether autocast runs this norm in fp32. It does for `rms_norm` only in newer versions of torch."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", "AutocastCUDA")
+
+
+def matmul_takes_tf32() -> bool:
+    """Whether torch's own fp32 products use TF32. The older flags raise once the newer ones have been set."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
