@@ -1,0 +1,57 @@
+"""Packed attention: checks and function."""
+
+from torch import Tensor
+
+from torchweld._core.backend import use_kernels
+from torchweld._core.checks import check_boundaries, check_float, check_placed, check_probability
+from torchweld._core.library import distinct
+from torchweld._core.random import draw_seed
+from torchweld._ops.attention import reference
+from torchweld._ops.attention.autograd import VarlenAttention
+from torchweld._ops.dense.steps import for_matmul
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention within each of several sequences that are packed end to end, in memory linear in their length.
+
+    Tokens after the last sequence, and those of a sequence with no keys, give zeros.
+
+    Args:
+        query: `[tokens, heads, size]`.
+        key, value: `[key tokens, key heads, size]`. The key heads divide the heads, and each serves adjacent ones.
+        cu_seqlens: Where each sequence begins, and where the last ends: `[0, 3, 8]` for lengths 3 and 5.
+        cu_seqlens_k: The same for the keys, if they differ.
+        is_causal: Query `i` of a sequence sees its keys 0 to `i`.
+        scale: Multiplies the scores; `size ** -0.5` by default.
+    """
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_float(name, tensor)
+        if tensor.dim() != 3 or 0 in tensor.shape[1:]:
+            raise ValueError(f"{name} must be [tokens, heads, size], got shape {tuple(tensor.shape)}")
+    query, key, value = for_matmul(query), for_matmul(key), for_matmul(value)
+    check_placed("key", key, (*key.shape[:2], query.shape[2]), query.device)
+    check_placed("value", value, key.shape, query.device)
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and {value.dtype}")
+    if query.shape[1] % key.shape[1]:
+        raise ValueError(f"the key's {key.shape[1]} heads must divide the query's {query.shape[1]}")
+    check_probability("dropout_p", dropout_p)
+    check_boundaries("cu_seqlens", cu_seqlens, query)
+    key_bounds = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+    check_boundaries("cu_seqlens_k", key_bounds, key)
+    check_placed("cu_seqlens_k", key_bounds, cu_seqlens.shape, query.device)
+    seed = draw_seed(query.device) if dropout_p > 0 else None
+    run = VarlenAttention.apply if use_kernels(query) else reference.varlen_attention
+    scale = query.shape[2] ** -0.5 if scale is None else scale * 1.0
+    query, key, value, cu_seqlens, key_bounds = distinct(query, key, value, cu_seqlens, key_bounds)
+    return run(query, key, value, cu_seqlens, key_bounds, seed, scale, is_causal, dropout_p)

@@ -1,0 +1,148 @@
+"""Functions around cuBLAS's products. Each casts its weight itself, so that a weight's gradient is written once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld._core.library import Function, allocate_like, dtype_of, operator, refuse_double_backward
+from torchweld._core.precision import cast
+from torchweld._ops.dense import reference
+from torchweld._ops.dense.products import add_product_, as_matrix, product, weight_gradient
+from torchweld._ops.gated.autograd import gated_backward, gated_forward
+from torchweld._ops.pointwise.autograd import column_sums, pointwise_backward, pointwise_forward
+
+
+@operator("dense")
+def pack_heads(parts: Sequence[Tensor], bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+    """`[A, B, heads, size]` tensors side by side as `[A, B, parts * heads * size]`, and the sum of each column."""
+    outer, inner, heads, size = parts[0].shape
+    packed = parts[0].new_empty(outer, inner, len(parts) * heads * size)
+    return packed, allocate_like(packed, bias_dtype, packed.shape[-1:])
+
+
+class Linear(Function):
+    """A product in `dtype`, with the bias and an optional ReLU in cuBLAS's epilogue."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        relu: bool,
+        main_grad: Tensor | None,
+    ) -> Tensor:
+        ctx.dtypes, ctx.main_grad = (input.dtype, weight.dtype, dtype_of(bias)), main_grad
+        input, weight, bias = cast(input, dtype), cast(weight, dtype), cast(bias, dtype)
+        if relu and bias is not None and input.is_cuda:
+            out = torch._addmm_activation(bias, as_matrix(input), weight.t()).view(*input.shape[:-1], len(weight))
+        else:
+            # Not in place: torch.compile 2.11 gives no gradient to an output that is also an intermediate.
+            out = F.linear(input, weight, bias).relu() if relu else F.linear(input, weight, bias)
+        out = out.detach()  # A view made in here could not be modified in place afterwards.
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight, out if relu else None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("linear")
+        input, weight, out = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        input_dtype, weight_dtype, bias_dtype = ctx.dtypes
+        grad: Any = grad_out
+        grad_input = grad_weight = grad_bias = None
+        if out is not None:
+            summed = bias_dtype if needs_bias else None
+            grad, grad_bias, _ = pointwise_backward(grad_out, out, None, None, "relu", 0.0, out.dtype, summed, None)
+        elif needs_bias:
+            grad_bias = column_sums(grad, bias_dtype)
+        grad = as_matrix(grad)
+        if needs_input:
+            grad_input = product(grad, weight, input_dtype).view(*grad_out.shape[:-1], weight.shape[1])
+        if needs_weight and ctx.main_grad is not None:
+            add_product_(ctx.main_grad, grad.t(), as_matrix(input))
+        elif needs_weight:
+            grad_weight = weight_gradient(grad, input, weight, weight_dtype)
+        return grad_input, grad_weight, grad_bias, None, None, None
+
+
+class ProjectHeads(Function):
+    """A packed projection, split into heads. Backward packs the parts' gradients and sums the bias's in one pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, parts: int, heads: int
+    ) -> tuple[Tensor, ...]:
+        ctx.weight_dtype, ctx.bias_dtype = weight.dtype, dtype_of(bias)
+        weight = cast(weight, input.dtype)
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+        return reference.project_heads(input, weight, bias, parts, heads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("attention")
+        input, weight = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        packed, grad_bias = pack_heads(grads, ctx.bias_dtype if needs_bias else None)
+        grad_input = packed @ weight if needs_input else None
+        grad_weight = weight_gradient(packed, input, weight, ctx.weight_dtype) if needs_weight else None
+        return grad_input, grad_weight, grad_bias, None, None
+
+
+class ActivateLinear(Function):
+    """`linear(dropout(activation(input + input_bias) * up), weight, bias)`, with `up` or `input_bias`.
+
+    With `recompute` the activation is not kept, and backward writes it again in the pass that it makes anyway.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        input_bias: Tensor | None,
+        up: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        activation: str,
+        p: float,
+        recompute: bool,
+    ) -> Tensor:
+        ctx.weight_dtype, ctx.bias_dtype, ctx.activation, ctx.p = weight.dtype, dtype_of(bias), activation, p
+        weight = cast(weight, input.dtype)
+        if up is None:
+            activated = pointwise_forward(input, input_bias, None, seed, activation, p)
+        else:
+            activated = gated_forward(input, up, seed, activation, p)
+        keep = ctx.needs_input_grad[3] and not recompute
+        ctx.save_for_backward(input, input_bias, up, weight, seed, activated if keep else None)
+        return F.linear(activated, weight, cast(bias, input.dtype)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("feed-forward")
+        input, input_bias, up, weight, seed, activated = ctx.saved_tensors
+        needs_input, needs_input_bias, _, needs_weight, needs_bias = ctx.needs_input_grad[:5]
+        recompute = needs_weight and activated is None
+        grad_input: Tensor | None
+        grad_input_bias = grad_up = None
+        if up is None:
+            grad_input, grad_input_bias, recomputed = pointwise_backward(
+                grad_out @ weight, input, input_bias, seed, ctx.activation, ctx.p,
+                input.dtype if needs_input else None,
+                input_bias.dtype if needs_input_bias else None,
+                input.dtype if recompute else None,
+            )  # fmt: skip
+        else:
+            grad_input, grad_up, recomputed = gated_backward(
+                grad_out @ weight, input, up, seed, ctx.activation, ctx.p, recompute
+            )
+        if recomputed is not None:
+            activated = recomputed
+        grad_weight = weight_gradient(grad_out, activated, weight, ctx.weight_dtype) if needs_weight else None
+        grad_bias = column_sums(grad_out, ctx.bias_dtype) if needs_bias else None
+        return grad_input, grad_input_bias, grad_up, grad_weight, grad_bias, None, None, None, None

@@ -1,0 +1,91 @@
+"""The linear cross entropy operator and its Function."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchweld._core.library import Function, allocate_like, dtype_of, operator, refuse_double_backward
+
+
+class Options(NamedTuple):
+    ignore_index: int
+    smoothing: float
+    softcap: float
+    z_loss: float
+
+
+@operator("linear_loss")
+def _linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad_losses: Tensor | None,
+    dtype: torch.dtype,
+    input_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float,
+    z_loss: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Each row's loss from products in `dtype`, and under `grad_losses` each gradient that is given a dtype."""
+    return (
+        input.new_empty(input.shape[:1], dtype=torch.float32),
+        allocate_like(input, input_dtype),
+        allocate_like(linear_weight, weight_dtype),
+        allocate_like(linear_weight, bias_dtype, linear_weight.shape[:1]),
+    )
+
+
+class LinearCrossEntropy(Function):
+    """The sum of the rows' losses over `divisor`, or with no divisor the losses themselves."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        linear_weight: Tensor,
+        linear_bias: Tensor | None,
+        target: Tensor,
+        weight: Tensor | None,
+        divisor: Tensor | None,
+        dtype: torch.dtype,
+        options: Options,
+        differentiated: bool,
+    ) -> Tensor:
+        tensors = input, linear_weight, linear_bias, target, weight
+        own = input.dtype, linear_weight.dtype, dtype_of(linear_bias)
+        ctx.dtypes = [own[index] if differentiated and ctx.needs_input_grad[index] else None for index in range(3)]
+        ctx.dtype, ctx.options, ctx.reduced = dtype, options, divisor is not None
+        if divisor is None:
+            ctx.save_for_backward(*tensors)
+            return _linear_cross_entropy(*tensors, None, dtype, None, None, None, *options)[0]
+        # fp16 could not hold the gradients before the loss scale arrives.
+        kept = [torch.float32 if wanted == torch.float16 else wanted for wanted in ctx.dtypes]
+        upstream = torch.where(divisor == 0, 0.0, 1 / divisor).expand(input.shape[0])
+        losses, *grads = _linear_cross_entropy(*tensors, upstream, dtype, kept[0], kept[1], kept[2], *options)
+        ctx.save_for_backward(*grads)
+        return losses.sum() / divisor
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("linear_cross_entropy")
+        if ctx.reduced:
+            grads = [
+                None if grad is None else scale(grad, grad_loss, dtype)
+                for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+            ]
+        else:
+            arguments: list[Any] = [*ctx.saved_tensors, grad_loss, ctx.dtype, *ctx.dtypes, *ctx.options]
+            _, *grads = _linear_cross_entropy(*arguments)
+        return *grads, None, None, None, None, None, None
+
+
+@operator("linear_loss")
+def scale(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values * factor` for an fp32 scalar, which torch would first round to the dtype of `values`."""
+    return values.new_empty(values.shape, dtype=dtype)

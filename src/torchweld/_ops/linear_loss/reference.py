@@ -1,0 +1,38 @@
+"""The fused output layer and loss in plain torch, and the chunks that both backends work in."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from torchweld._ops.loss.reference import cross_entropy
+
+LOGIT_BYTES = 400 * 2**20
+
+
+def chunk_rows(rows: int, classes: int, itemsize: int) -> int:
+    """As many rows as fit in `LOGIT_BYTES`, in a multiple that suits the matrix products."""
+    fitting = max(LOGIT_BYTES // (classes * itemsize), 1)
+    return max(min(rows, fitting // 256 * 256 or fitting), 1)
+
+
+def _losses(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor, *options: Any) -> Tensor:
+    return cross_entropy(F.linear(input, linear_weight, linear_bias)[..., None], target[:, None], *options)[0][:, 0]
+
+
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor, dtype: torch.dtype, *options: Any
+) -> Tensor:
+    """Each row's loss. `options` are those of `cross_entropy`, from the class weights on."""
+    rows = chunk_rows(len(input), len(linear_weight), 16)  # The reference holds several fp32 copies of the logits.
+
+    def losses(input: Tensor, target: Tensor) -> Tensor:
+        bias = None if linear_bias is None else linear_bias.to(dtype)
+        return _losses(input.to(dtype), linear_weight.to(dtype), bias, target, *options)
+
+    if len(input) <= rows:
+        return losses(input, target)
+    chunks = zip(input.split(rows), target.split(rows), strict=True)
+    return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])

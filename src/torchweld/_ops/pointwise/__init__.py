@@ -1,0 +1,1 @@
+"""Bias, activation, dropout and residual in one pass."""

@@ -1,0 +1,1 @@
+"""Scaled, masked softmax with dropout."""

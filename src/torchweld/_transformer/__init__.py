@@ -1,0 +1,1 @@
+"""Layers composed from the ops."""

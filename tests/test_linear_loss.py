@@ -1,0 +1,119 @@
+"""What is particular to linear cross entropy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, HALF, maker, randn, run_python
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchweld import functional, nn
+from torchweld._bench.accuracy import check_case
+from torchweld._bench.cases import CASES
+from torchweld._ops.linear_loss import reference
+
+CLASSES = 301
+
+
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setattr(reference, "LOGIT_BYTES", 16 * CLASSES * 2)
+
+
+def problem(dtype=torch.float32):
+    target = torch.randint(CLASSES, (3, 7), device=DEVICE)
+    target[:, ::2] = -100
+    tensors = randn(3, 7, 8, dtype=dtype), 0.5 * randn(CLASSES, 8, dtype=dtype), randn(CLASSES, dtype=dtype)
+    return [tensor.requires_grad_() for tensor in tensors], target
+
+
+def ours(input, matrix, bias, target, **options):
+    return functional.linear_cross_entropy(input, matrix, target, linear_bias=bias, **options)
+
+
+def unfused(input, matrix, bias, target, max_targets=None, **options):
+    return functional.cross_entropy(F.linear(input, matrix, bias).movedim(-1, 1), target, **options)
+
+
+def results(function, tensors, target, **options):
+    loss = function(*tensors, target, **options)
+    upstream = torch.linspace(0.3, 2, loss.numel(), device=DEVICE).view_as(loss)
+    return [loss, *torch.autograd.grad(loss, [tensor for tensor in tensors if tensor.requires_grad], upstream)]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("options", [{"max_targets": 9}, {"label_smoothing": 0.2, "softcap": 3.0, "z_loss": 0.01}])
+def test_every_option_equals_the_unfused_loss(reduction, options, backend, poison):
+    tensors, target = problem()
+    options = {**options, "reduction": reduction, "weight": torch.rand(CLASSES, device=DEVICE)}
+    torch.testing.assert_close(*(results(function, tensors, target, **options) for function in (ours, unfused)))
+
+
+@pytest.mark.parametrize("trained", [0, 1, 2])
+def test_any_one_tensor_may_need_a_gradient(trained, backend, poison):
+    tensors, target = problem()
+    tensors = [tensor.detach().requires_grad_(index == trained) for index, tensor in enumerate(tensors)]
+    torch.testing.assert_close(results(ours, tensors, target), results(unfused, tensors, target))
+
+
+def test_every_label_ignored(backend, poison):
+    tensors, target = problem()
+    loss, *grads = results(ours, tensors, torch.full_like(target, -100))
+    assert loss.isnan()
+    assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("rows", "classes"), [(120, CLASSES), (3, 17000)])
+def test_16_bit_weight_gradients_are_summed_in_fp32_over_many_chunks(rows, classes, poison):
+    case = CASES["linear_cross_entropy-unreduced"]
+    check_case(case, case.inputs(maker(HALF), rows, 8, classes))
+
+
+@pytest.mark.kernels
+def test_fp16_keeps_small_gradients_until_the_loss_scale_arrives():
+    (input, matrix, bias), target = problem(torch.float16)
+    input = (input.detach() * 1e-4).requires_grad_()
+    wide = matrix.detach().double().requires_grad_()
+    (ours(input, matrix, bias, target, out_dtype=torch.float32) * 2.0**14).backward()
+    (unfused(input.double(), wide, bias.double(), target) * 2.0**14).backward()
+    assert ((matrix.grad - wide.grad).norm(dim=1) / wide.grad.norm(dim=1)).median() < 4e-3
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_the_reference_never_holds_all_the_logits(monkeypatch):
+    monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
+    tensors, target = problem()
+    with LargestTensor() as largest:
+        results(ours, tensors, target.abs())
+    assert largest.elements == tensors[1].numel() < target.numel() * CLASSES
+
+
+def test_a_bound_that_is_too_low_is_reported():
+    if DEVICE.type == "cpu":
+        tensors, target = problem()
+        with pytest.raises(ValueError, match="max_targets must be at least the 9"):
+            ours(*tensors, target, max_targets=8)
+        return
+    tensors = "torch.ones(9, 8).cuda(), torch.ones(8, 8).cuda(), torch.ones(9).long().cuda()"
+    script = f"import torch, torchweld; torchweld.functional.linear_cross_entropy({tensors}, max_targets=8).item()"
+    assert "more targets count" in run_python("-c", script).stderr
+
+
+def test_module(backend):
+    module, (tensors, target) = nn.LinearCrossEntropyLoss(8, CLASSES, bias=True, device=DEVICE), problem()
+    torch.testing.assert_close(module(tensors[0], target), F.cross_entropy(module.linear(tensors[0]).mT, target))
+
+
+@pytest.mark.kernels
+def test_every_option_on_rows_wide_enough_for_the_one_kernel_form(poison):
+    case = CASES["linear_cross_entropy-unreduced"]
+    check_case(case, case.inputs(maker(HALF), 3, 16, 33003))
