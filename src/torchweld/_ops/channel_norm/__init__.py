@@ -1,0 +1,1 @@
+"""Batch norm, group norm and per-channel affine maps."""

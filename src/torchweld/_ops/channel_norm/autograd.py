@@ -1,0 +1,132 @@
+"""The four stages of a norm over channels, and the Function that joins them.
+
+The stages are apart so that statistics can be merged across ranks between them. Statistics are `[segments, groups]`: a
+segment is the whole batch for batch norm, and one sample for group norm.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchweld._core.library import Function, allocate_like, dtype_of, operator, refuse_double_backward
+
+
+class Form(NamedTuple):
+    eps: float
+    activation: str
+    out_dtype: torch.dtype
+    own_statistics: bool  # They were measured on this input, so its gradient goes through them too.
+
+
+@operator("channel_norm", mutates=("running_mean", "running_var"))
+def channel_moments(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    groups: int,
+    per_sample: bool,
+    momentum: float,
+) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance. The running statistics move toward them."""
+    segments = input.shape[0] if per_sample else 1
+    return input.new_empty(segments, groups, dtype=torch.float32), input.new_empty(
+        segments, groups, dtype=torch.float32
+    )
+
+
+@operator("channel_norm")
+def _channel_apply(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    activation: str,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    return torch.empty_like(input, dtype=out_dtype)
+
+
+@operator("channel_norm")
+def _channel_reduce(
+    grad_out: Tensor,
+    out: Tensor | None,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    activation: str,
+    own_statistics: bool,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """The gradient before the ReLU that gave `out`; the weight's and the bias's; and the means that the input's needs.
+
+    Those are each group's means of the normalized values' gradient, alone and times those values.
+    """
+    return (
+        None if out is None else torch.empty_like(input),
+        allocate_like(input, weight_dtype, input.shape[1:2]),
+        allocate_like(input, bias_dtype, input.shape[1:2]),
+        input.new_empty(2, *mean.shape, dtype=torch.float32) if own_statistics and mean is not None else None,
+    )
+
+
+@operator("channel_norm")
+def _channel_gradient(
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    grad_means: Tensor | None,
+    eps: float,
+    activation: str,
+) -> Tensor:
+    return torch.empty_like(input)
+
+
+class ChannelNorm(Function):
+    """`activation((input - mean) / sqrt(variance + eps) * weight + bias + residual)`, on an input with no gaps."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        form: Form,
+    ) -> Tensor:
+        out = _channel_apply(input, residual, weight, bias, mean, variance, form.eps, form.activation, form.out_dtype)
+        # With no residual, backward finds the activation's slope from the input, which it reads anyway.
+        needs_out = residual is not None and form.activation == "relu"
+        ctx.save_for_backward(out if needs_out else None, input, weight, bias, mean, variance)
+        ctx.form = form
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("batch and group norm")
+        out, input, weight, bias, mean, variance = ctx.saved_tensors
+        needs_input, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+        eps, activation = ctx.form.eps, ctx.form.activation if out is None else "identity"
+        needs_means = needs_input and ctx.form.own_statistics
+        grad_input = grad_weight = grad_bias = grad_means = None
+        if out is not None or needs_weight or needs_bias or needs_means:
+            masked, grad_weight, grad_bias, grad_means = _channel_reduce(
+                grad_out, out, input, weight, bias, mean, variance, eps, activation, needs_means,
+                dtype_of(weight) if needs_weight else None, dtype_of(bias) if needs_bias else None,
+            )  # fmt: skip
+            grad_out = grad_out if masked is None else masked
+        if needs_input:
+            grad_input = _channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
+        return grad_input, grad_out if needs_residual else None, grad_weight, grad_bias, None, None, None

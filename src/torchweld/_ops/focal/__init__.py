@@ -1,0 +1,1 @@
+"""Sigmoid focal loss."""

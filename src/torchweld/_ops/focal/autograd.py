@@ -1,0 +1,42 @@
+"""The focal loss operators and their Function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweld._core.library import Function, operator, refuse_double_backward
+
+
+@operator("focal")
+def _focal_forward(
+    inputs: Tensor,
+    targets: Tensor,
+    alpha: float,
+    gamma: float,
+    smoothing: float,
+    ignore_index: int,
+    summed: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    return inputs.new_empty(size=() if summed else inputs.shape, dtype=dtype)
+
+
+@operator("focal")
+def _focal_backward(
+    grad_out: Tensor, inputs: Tensor, targets: Tensor, alpha: float, gamma: float, smoothing: float, ignore_index: int
+) -> Tensor:
+    return inputs.new_empty(size=inputs.shape)
+
+
+class FocalLoss(Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, targets: Tensor, options: Any, summed: bool, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(inputs, targets)
+        ctx.options = alpha, gamma, smoothing, ignore_index = options
+        return _focal_forward(inputs, targets, alpha, gamma, smoothing, ignore_index, summed, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("focal loss")
+        return _focal_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None

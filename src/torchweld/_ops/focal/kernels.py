@@ -1,0 +1,109 @@
+"""The focal loss kernel, which serves both directions. It sees the logits as one flat run, whatever their width."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._core.checks import check_cpu_indices
+from torchweld._core.kernels import LOG2_E, load
+from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv
+from torchweld._ops.focal.reference import BACKGROUND
+
+_BLOCK = 1024
+_BACKGROUND = tl.constexpr(BACKGROUND)
+
+
+@triton.jit
+def _loss_and_slope(x: tl.tensor, truth: tl.tensor, smoothing: tl.tensor, GAMMA: tl.constexpr) -> tuple:
+    decay = tl.exp2(tl.abs(x) * -LOG2_E)
+    upper = 1.0 / (1.0 + decay)
+    yes, no = tl.where(x < 0, decay * upper, upper), tl.where(x < 0, upper, decay * upper)
+    # log(1 + decay) is 2 atanh(z), whose series keeps the digits of a tiny loss. z is at most a third.
+    z = decay / (2.0 + decay)
+    s = z * z
+    softplus = 2.0 * z * (1 + s * (1 / 3 + s * (1 / 5 + s * (1 / 7 + s * (1 / 9 + s * (1 / 11 + s * (1 / 13)))))))
+    smoothed = truth * (1 - smoothing) + smoothing * 0.5
+    entropy = softplus + x * tl.where(x < 0, -smoothed, 1 - smoothed)
+    miss = truth * no + (1 - truth) * yes
+    if GAMMA == 2:
+        focus, bend = miss * miss, 2 * miss
+    else:
+        miss = tl.maximum(miss, 1e-37)
+        focus = tl.exp2(tl.log2(miss) * GAMMA)
+        bend = focus / miss * GAMMA
+    slope = focus * ((1 - smoothed) * yes - smoothed * no) + entropy * (bend * (yes * no)) * (1 - 2 * truth)
+    return focus * entropy, slope
+
+
+@Kernel
+def _focal(
+    inputs: tl.tensor,
+    targets: tl.tensor,
+    grad_out: tl.tensor,
+    out: tl.tensor,
+    positive: tl.float32,
+    negative: tl.float32,
+    smoothing: tl.float32,
+    ignore_index: tl.int64,
+    groups: tl.int64,
+    GAMMA: tl.constexpr,
+    CLASSES: tl.constexpr,
+    GROUP: tl.constexpr,
+    SUMMED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    # `GROUP` divides the width, so a group's elements share a label and one wide load.
+    first, lane = tl.arange(0, BLOCK // GROUP) * GROUP, tl.arange(0, GROUP)[None, :]
+    present = start + first < groups * GROUP
+    offset, inside = start + first[:, None] + lane, present[:, None]
+    x = load(inputs + offset, inside)
+    if CLASSES is None:
+        truth, counted = load(targets + offset, inside), inside
+    else:
+        place = (start % CLASSES).to(tl.int32) + first
+        label = tl.load(targets + start // CLASSES + place // CLASSES, mask=present, other=_BACKGROUND)
+        tl.device_assert(((label >= _BACKGROUND) & (label < CLASSES)) | (label == ignore_index), "target out of bounds")
+        truth = ((label.to(tl.int32) - place % CLASSES)[:, None] == lane).to(tl.float32)
+        counted = (present & (label != ignore_index))[:, None]
+    loss, slope = _loss_and_slope(x, truth, smoothing, GAMMA)
+    weight = truth * positive + (1 - truth) * negative
+    if grad_out is not None:
+        if SUMMED:
+            grad = tl.load(grad_out).to(tl.float32)
+        else:
+            grad = load(grad_out + offset, inside)
+        tl.store(out + offset, tl.where(counted, slope * weight * grad, 0.0), mask=inside)
+    elif SUMMED:
+        tl.store(out + tl.program_id(0), tl.sum(tl.where(counted, loss * weight, 0.0)))
+    else:
+        tl.store(out + offset, tl.where(counted, loss * weight, 0.0), mask=inside)
+
+
+def _launch(inputs: Tensor, targets: Tensor, grad_out: Tensor | None, out: Tensor, summed: bool, *options: Any) -> None:
+    alpha, gamma, smoothing, ignore_index = options
+    width = inputs.shape[-1] if inputs.dim() else 1
+    group = 8 if width % 8 == 0 else 4 if width % 4 == 0 else 1
+    classes = None if targets.is_floating_point() else width
+    _focal(
+        cdiv(inputs.numel(), _BLOCK), inputs.contiguous(), targets.contiguous(), grad_out, out,
+        *((alpha, 1 - alpha) if alpha >= 0 else (1.0, 1.0)), smoothing, ignore_index, inputs.numel() // group,
+        GAMMA=gamma, CLASSES=classes, GROUP=group, SUMMED=summed, BLOCK=_BLOCK, **WITH_ASSERTS,
+    )  # fmt: skip
+
+
+def focal_forward(out: Tensor, inputs: Tensor, targets: Tensor, *arguments: Any) -> None:
+    *options, summed, _ = arguments
+    if not targets.is_floating_point():
+        check_cpu_indices("Target", targets, inputs.shape[-1], options[3], BACKGROUND)
+    results = out.new_empty(cdiv(inputs.numel(), _BLOCK)) if summed else out
+    _launch(inputs, targets, None, results, summed, *options)
+    if summed:
+        torch.sum(results, 0, out=out)
+
+
+def focal_backward(grad: Tensor, grad_out: Tensor, inputs: Tensor, targets: Tensor, *options: Any) -> None:
+    _launch(inputs, targets, grad_out.contiguous(), grad, grad_out.dim() == 0, *options)

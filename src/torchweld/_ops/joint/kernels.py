@@ -1,0 +1,136 @@
+"""The joint's kernels. Backward runs once for each input and sums over the other's axis, so it needs no atomics."""
+
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._core.kernels import drop, load
+from torchweld._core.launch import Kernel, cdiv, dense
+from torchweld._core.random import dropout_levels
+from torchweld._ops.pointwise.kernels import activate, tiling
+
+
+@Kernel
+def _forward(
+    encoder: tl.tensor,
+    decoder: tl.tensor,
+    frames: tl.tensor,
+    columns: tl.tensor,
+    cells: tl.tensor,
+    seed: tl.tensor,
+    out: tl.tensor,
+    threshold: tl.int64,
+    factor: tl.float32,
+    rows: tl.int64,
+    length: tl.int64,
+    breadth: tl.int64,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    if cells is None:
+        cell = tl.where(row < rows, row, -1)
+    else:
+        cell = tl.load(cells + row, mask=row < rows, other=-1)
+    frame, sample, u = cell // breadth, cell // (length * breadth), cell % breadth
+    used = (cell >= 0) & (frame % length < tl.load(frames + sample, mask=cell >= 0, other=0))
+    used &= u < tl.load(columns + sample, mask=cell >= 0, other=0)
+    for first in range(0, WIDTH, BLOCK):
+        column = first + tl.arange(0, BLOCK)[None, :]
+        mask = used[:, None] & (column < WIDTH)
+        x = load(encoder + frame[:, None] * WIDTH + column, mask)
+        x += load(decoder + (sample * breadth + u)[:, None] * WIDTH + column, mask)
+        value = tl.where(mask, activate(x, ACTIVATION, out.dtype.element_ty == tl.float32)[0], 0.0)
+        if seed is not None:
+            value = drop(value, seed, threshold, factor, cell[:, None], first, WIDTH)
+        tl.store(out + row[:, None] * WIDTH + column, value, mask=(row < rows)[:, None] & (column < WIDTH))
+
+
+@Kernel
+def _backward(
+    grad_out: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    own_lengths: tl.tensor,
+    other_lengths: tl.tensor,
+    starts: tl.tensor,
+    seed: tl.tensor,
+    grad_own: tl.tensor,
+    threshold: tl.int64,
+    factor: tl.float32,
+    rows: tl.int64,
+    own_size: tl.int64,
+    other_size: tl.int64,
+    OWN_IS_ENCODER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    state, first_column = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK
+    sample, place, column = state // own_size, state % own_size, first_column + tl.arange(0, BLOCK)[None, :]
+    own_length, other_length = tl.load(own_lengths + sample), tl.load(other_lengths + sample)
+    x = load(own + state * WIDTH + column, column < WIDTH)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(0, tl.where(place < own_length, other_length, 0), ROWS):
+        index = first + tl.arange(0, ROWS)[:, None]
+        if OWN_IS_ENCODER:
+            cell, packed = state * other_size + index, place * other_length + index
+        else:
+            cell, packed = (sample * other_size + index) * own_size + place, index * own_length + place
+        row = cell
+        if starts is not None:
+            row = tl.load(starts + sample) + packed
+        mask = (index < other_length) & (row < rows) & (column < WIDTH)
+        grad = load(grad_out + row * WIDTH + column, mask)
+        if seed is not None:
+            grad = drop(grad, seed, threshold, factor, cell, first_column, WIDTH)
+        summed = x + load(other + (sample * other_size + index) * WIDTH + column, mask)
+        total += grad * activate(summed, ACTIVATION, own.dtype.element_ty == tl.float32)[1]
+    tl.store(grad_own + state * WIDTH + column, tl.sum(total, 0)[None, :], mask=column < WIDTH)
+
+
+def joint_forward(
+    out: Tensor,
+    encoder: Tensor,
+    decoder: Tensor,
+    frames: Tensor,
+    columns: Tensor,
+    cells: Tensor | None,
+    seed: Tensor | None,
+    activation: str,
+    p: float,
+) -> None:
+    rows, tile = out.numel() // out.shape[-1], tiling(out.shape[-1], 256, 1024)
+    _forward(
+        cdiv(rows, tile["ROWS"]), *map(dense, (encoder, decoder, frames, columns, cells)), seed, out,
+        *dropout_levels(p), rows, encoder.shape[1], decoder.shape[1], ACTIVATION=activation, **tile,
+    )  # fmt: skip
+
+
+def joint_backward(
+    grads: tuple[Tensor, Tensor],
+    grad_out: Tensor,
+    encoder: Tensor,
+    decoder: Tensor,
+    frames: Tensor,
+    columns: Tensor,
+    seed: Tensor | None,
+    activation: str,
+    p: float,
+) -> None:
+    width, grad_out = encoder.shape[2], grad_out.contiguous()
+    tile, states, lengths = tiling(width, 256, 2048), (encoder.contiguous(), decoder.contiguous()), (frames, columns)
+    starts = None
+    if grad_out.dim() == 2:
+        sizes = frames * columns
+        starts = sizes.cumsum(0) - sizes
+    for side, grad in enumerate(grads):
+        own, other = states[side], states[1 - side]
+        _backward(
+            own.numel() // width * cdiv(width, tile["BLOCK"]), grad_out, own, other, dense(lengths[side]),
+            dense(lengths[1 - side]), starts, seed, grad, *dropout_levels(p), grad_out.numel() // width,
+            own.shape[1], other.shape[1], OWN_IS_ENCODER=side == 0, ACTIVATION=activation, **tile,
+        )  # fmt: skip
