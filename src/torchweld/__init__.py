@@ -1,0 +1,18 @@
+"""Fused GPU kernels for training in PyTorch."""
+
+from torchweld import functional, nn, optim
+from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
+from torchweld._accelerate.report import AccelerationReport
+from torchweld._capture import CapturedStep
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccelerationReport",
+    "CapturedStep",
+    "accelerate",
+    "acceleration_report",
+    "decelerate",
+    "functional",
+    "nn",
+    "optim",
+]

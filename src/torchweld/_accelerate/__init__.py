@@ -1,0 +1,1 @@
+"""Converts the blocks of an existing model to our ops, in place."""

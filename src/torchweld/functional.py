@@ -1,0 +1,41 @@
+"""The fused ops, as functions."""
+
+from torchweld._ops.attention.api import varlen_attention
+from torchweld._ops.channel_norm.api import batch_norm, channel_affine, group_norm
+from torchweld._ops.dense.api import linear, mlp
+from torchweld._ops.focal.api import sigmoid_focal_loss
+from torchweld._ops.gated.api import geglu, swiglu
+from torchweld._ops.joint.api import transducer_joint
+from torchweld._ops.linear_loss.api import linear_cross_entropy
+from torchweld._ops.loss.api import cross_entropy
+from torchweld._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from torchweld._ops.pointwise.api import bias_activation, dropout, dropout_add
+from torchweld._ops.rotary.api import rotary, rotary_2d
+from torchweld._ops.softmax.api import masked_softmax
+from torchweld._ops.transducer.api import rnnt_loss
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "batch_norm",
+    "bias_activation",
+    "channel_affine",
+    "cross_entropy",
+    "dropout",
+    "dropout_add",
+    "geglu",
+    "group_norm",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "masked_softmax",
+    "mlp",
+    "rms_norm",
+    "rnnt_loss",
+    "rotary",
+    "rotary_2d",
+    "sigmoid_focal_loss",
+    "swiglu",
+    "transducer_joint",
+    "varlen_attention",
+]

@@ -1,0 +1,41 @@
+"""The fused ops, as modules."""
+
+from torchweld._ops.channel_norm.api import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm
+from torchweld._ops.dense.api import MLP
+from torchweld._ops.focal.api import SigmoidFocalLoss
+from torchweld._ops.gated.api import GeGLU, SwiGLU
+from torchweld._ops.joint.api import TransducerJoint
+from torchweld._ops.linear_loss.api import LinearCrossEntropyLoss
+from torchweld._ops.loss.api import CrossEntropyLoss
+from torchweld._ops.norm.api import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from torchweld._ops.pointwise.api import BiasActivation, Dropout
+from torchweld._ops.rotary.api import RotaryEmbedding
+from torchweld._ops.softmax.api import MaskedSoftmax
+from torchweld._ops.transducer.api import RNNTLoss
+from torchweld._transformer.attention import MultiheadAttention
+from torchweld._transformer.layer import TransformerLayer
+
+__all__ = [
+    "MLP",
+    "AddLayerNorm",
+    "AddRMSNorm",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "BiasActivation",
+    "CrossEntropyLoss",
+    "Dropout",
+    "GeGLU",
+    "GroupNorm",
+    "LayerNorm",
+    "LinearCrossEntropyLoss",
+    "MaskedSoftmax",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RNNTLoss",
+    "RotaryEmbedding",
+    "SigmoidFocalLoss",
+    "SwiGLU",
+    "TransducerJoint",
+    "TransformerLayer",
+]

@@ -1,0 +1,53 @@
+"""Capturing a whole training step."""
+
+import pytest
+import torch
+from support import DEVICE, randn
+
+import torchweld
+
+
+def trainer(captured, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 3)).to(DEVICE)
+    torchweld.accelerate(model)
+    optimizer, calls = torchweld.optim.AdamW(model.parameters(), lr=0.1), []
+
+    def step(batch, smoothing):
+        calls.append(None)
+        optimizer.zero_grad()
+        loss = torchweld.functional.cross_entropy(model(batch["x"]), batch["y"], label_smoothing=smoothing)
+        loss.backward()
+        norm = torchweld.optim.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return loss, norm
+
+    return torchweld.CapturedStep(step, **options) if captured else step, optimizer, calls
+
+
+def batch(rows):
+    return {"x": randn(rows, 4), "y": torch.randint(3, (rows,), device=DEVICE)}
+
+
+def test_every_call_is_one_step_under_a_schedule_and_two_shapes():
+    batches, runs = [batch(rows) for rows in (6, 6, 2, 6, 2, 6, 2, 2, 6)], []
+    for captured in (False, True):
+        step, optimizer, calls = trainer(captured, warmup=1)
+        scheduler, results = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), []
+        for inputs in batches:
+            results.append([value.detach() for value in step(inputs, smoothing=0.1)])
+            scheduler.step()
+        runs.append([results, optimizer.param_groups[0]["params"]])
+    torch.testing.assert_close(*runs)
+    assert len(calls) == (4 if DEVICE.type == "cuda" else len(batches))
+
+
+def test_one_shape_too_many_is_refused_before_the_step():
+    step, _, calls = trainer(True, max_graphs=1)
+    step(batch(2), 0.0)
+    for arguments in ((batch(3), 0.0), (batch(2), 0.5)):
+        with pytest.raises(RuntimeError, match="raise max_graphs"):
+            step(*arguments)
+    with pytest.raises(TypeError, match="hashable constants"):
+        step(batch(2), {0.0})
+    assert len(calls) == 1
