@@ -1,0 +1,3 @@
+from torchweld._cli.main import app
+
+app(prog_name="torchweld")

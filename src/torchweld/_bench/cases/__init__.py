@@ -1,0 +1,22 @@
+"""Every case and benchmark. An op that is listed here gets the contract tests and a row in `torchweld bench`."""
+
+from torchweld._bench.cases import (
+    attention,
+    dense,
+    layer,
+    loss,
+    norm,
+    optimizers,
+    pointwise,
+    rotary,
+    softmax,
+    speech,
+    training_steps,
+    vision,
+)
+
+_OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision, speech)
+CASES = {case.name: case for family in _OPS for case in family.CASES}
+BENCHMARKS = {
+    benchmark.name: benchmark for family in (optimizers, *_OPS, training_steps) for benchmark in family.BENCHMARKS
+}

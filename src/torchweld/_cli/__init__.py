@@ -1,0 +1,1 @@
+"""The `torchweld` command."""

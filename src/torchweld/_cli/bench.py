@@ -1,0 +1,63 @@
+"""`torchweld bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.table import Table
+
+from torchweld._bench import runner
+from torchweld._bench.benchmark import OURS
+from torchweld._bench.cases import BENCHMARKS
+from torchweld._cli.output import console, fail, say
+from torchweld._core.backend import requested_backend, triton_problem
+
+
+def bench(
+    cases: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", show_default="all")] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
+    list_cases: Annotated[bool, typer.Option("--list", help="Show the cases and stop.")] = False,
+) -> None:
+    """Check our results, then time them beside the hardware's floor and every peer that is installed."""
+    if list_cases:
+        for name, benchmark in BENCHMARKS.items():
+            say(f"{name:16} {benchmark.work}")
+        return
+    if unknown := [name for name in cases or [] if name not in BENCHMARKS]:
+        fail(f"no case is named {unknown[0]!r}; the cases are {', '.join(BENCHMARKS)}")
+    if json_file is not None and (json_file.is_dir() or not json_file.parent.is_dir()):
+        fail(f"cannot write {json_file}: it must be a file in a folder that exists")
+    if not torch.cuda.is_available():
+        fail("benchmarks need a GPU, and torch finds none; run `torchweld doctor`")
+    if triton_problem() or requested_backend() == "torch":
+        fail("benchmarks need the kernels, and the reference path is in use; run `torchweld doctor`")
+    report, problems = runner.new_report(), []
+    say(f"{report['device']}: {report['bytes_per_us'] / 1e6:.2f} TB/s, {report['flops_per_us'] / 1e6:.0f} TFLOP/s")
+    for name in cases or BENCHMARKS:
+        try:
+            _show(name, runner.measure(name, report))
+        except AssertionError as error:
+            problems.append(f"{name} gave a wrong result: {error}")
+        except torch.OutOfMemoryError:
+            problems.append(f"{name} does not fit in the GPU's free memory")
+        except ModuleNotFoundError as error:
+            problems.append(f"{name} needs {error.name}: pip install 'torchweld[peers]'")
+        if json_file is not None and report["cases"]:
+            json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    if problems:
+        fail("\nerror: ".join(problems))
+
+
+def _show(name: str, entry: dict[str, Any]) -> None:
+    say(f"\n{name}: {entry['work']}")
+    times = entry["us"]
+    table = Table("", "kernel µs", "wall µs", "peak MiB", "first call s", f"{entry['clock']} time / ours", box=None)
+    for contender, time in times.items():
+        figures = [entry[column].get(contender) for column in ("kernel_us", "wall_us", "peak_mib", "first_call_s")]
+        figures[0] = time if contender == "floor" else figures[0]
+        table.add_row(
+            contender, *("" if figure is None else f"{figure:,}" for figure in figures), f"{time / times[OURS]:.2f}"
+        )
+    console.print(table)

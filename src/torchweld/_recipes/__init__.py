@@ -1,0 +1,1 @@
+"""What `torchweld train` runs."""

@@ -1,0 +1,105 @@
+"""A pre-norm BERT over bytes, built from our modules or from torch's. The two have the same state dict."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchweld import nn, optim
+from torchweld._recipes.text import VOCABULARY, Batch
+
+
+class Size(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    batch: int
+    length: int
+    dropout: float
+    peak_lr: float
+    steps: int
+
+
+SIZES = {
+    "tiny": Size(layers=2, width=64, heads=4, batch=32, length=32, dropout=0.0, peak_lr=6e-3, steps=300),
+    "base": Size(layers=12, width=768, heads=12, batch=128, length=128, dropout=0.1, peak_lr=4e-4, steps=1000),
+    "large": Size(layers=24, width=1024, heads=16, batch=128, length=128, dropout=0.1, peak_lr=2e-4, steps=1000),
+}
+_WARMUP_STEPS = 100
+
+
+def learning_rate(size: Size, step: int) -> float:
+    """It does not depend on the run's length, so a finished run can be continued."""
+    return size.peak_lr * min(step / _WARMUP_STEPS, (_WARMUP_STEPS / step) ** 0.25)
+
+
+def _waves(length: int, width: int) -> Tensor:
+    """Sinusoids as the first position vectors: attention finds a byte's neighbours in them far sooner than in noise."""
+    angles = torch.arange(length)[:, None] * torch.logspace(0.3, -1.5, width // 2)
+    return torch.cat([angles.sin(), angles.cos()], 1)
+
+
+class Bert(torch.nn.Module):
+    def __init__(self, size: Size, fused: bool) -> None:
+        super().__init__()
+        library: Any = nn if fused else torch.nn
+        layer_type: Any = nn.TransformerLayer if fused else torch.nn.TransformerEncoderLayer
+        self.embedding = torch.nn.Embedding(VOCABULARY, size.width)
+        self.position = torch.nn.Parameter(2 * _waves(size.length, size.width))
+        self.layers = torch.nn.ModuleList()
+        for _ in range(size.layers):
+            layer = layer_type(
+                size.width, size.heads, 4 * size.width, size.dropout, "gelu", batch_first=True, norm_first=True
+            )
+            layer.dropout.p = 0.0  # BERT has no dropout after the activation.
+            self.layers.append(layer)
+        self.norm = library.LayerNorm(size.width)
+        self.head = torch.nn.Linear(size.width, VOCABULARY)
+        self.loss = library.CrossEntropyLoss()
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden = self.embedding(batch.tokens) + self.position
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return self.loss(self.head(self.norm(hidden.flatten(0, 1).index_select(0, batch.positions))), batch.labels)
+
+
+class Learner:
+    """A model with its optimizer. With `fused` False it is plain torch, at torch's fastest ordinary settings."""
+
+    def __init__(self, size: Size, fused: bool, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.size, self.fused, self.device = size, fused, device
+        self.model = Bert(size, fused).to(device)
+        params, betas = self.model.parameters(), (0.9, 0.98)
+        self.optimizer = (
+            optim.AdamW(params, betas=betas, max_grad_norm=1.0)
+            if fused
+            else torch.optim.AdamW(params, betas=betas, fused=True)
+        )
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+            return self.model(batch)
+
+    def train_step(self, batch: Batch, step: int) -> Tensor:
+        torch.manual_seed(step)  # So that a resumed run draws the same dropout masks.
+        self.optimizer.param_groups[0]["lr"] = learning_rate(self.size, step)
+        loss = self._loss(batch)
+        loss.backward()
+        if not self.fused:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, batches: list[Batch]) -> float:
+        self.model.eval()
+        loss = torch.stack([self._loss(batch) for batch in batches]).mean().item()
+        self.model.train()
+        return loss
+
+    def resident_bytes(self) -> int:
+        state = [value for entry in self.optimizer.state.values() for value in entry.values()]
+        return sum(tensor.nbytes for tensor in [*self.model.parameters(), *state])

@@ -1,0 +1,73 @@
+"""A text as byte tokens, and masked-language-model batches from it."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MASK_TOKEN = 256
+VOCABULARY = 264  # The bytes and the mask, padded to a multiple of 8 for the matrix product.
+MASKED_SHARE = 0.15
+FEWEST_BYTES, MOST_BYTES = 100, 2**30
+
+
+class InputError(Exception):
+    """Something that the user gave cannot be used. The message is one line that says why."""
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # [batch, length], with some hidden.
+    positions: Tensor  # Of the hidden tokens, counted through the whole batch.
+    labels: Tensor
+
+
+class Corpus(NamedTuple):
+    train: Tensor
+    held_out: Tensor
+    digest: str
+
+
+def _read(path: Path) -> str:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 GiB")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (bad byte at offset {error.start}); save it as UTF-8") from None
+
+
+def load_corpus(path: Path | None, device: torch.device) -> Corpus:
+    """The file, or Python's own manual. The last tenth is held out."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        text = "\n".join(topics.values())
+    else:
+        text = _read(path)
+    data = bytearray(text.strip().encode())
+    if len(data) < FEWEST_BYTES:
+        problem = f"has only {len(data)} bytes of text" if data else "is empty"
+        raise InputError(f"{path} {problem}; training needs at least {FEWEST_BYTES} bytes")
+    tokens = torch.frombuffer(data, dtype=torch.uint8).to(device)
+    split = len(tokens) * 9 // 10
+    return Corpus(tokens[:split], tokens[split:], hashlib.sha256(data).hexdigest())
+
+
+def sample_batch(text: Tensor, batch: int, length: int, seed: int) -> Batch:
+    """Random windows. Of the tokens to predict, 80% are masked, 10% replaced at random and 10% left as they are."""
+    device = text.device
+    generator = torch.Generator(device).manual_seed(seed)
+    starts = torch.randint(len(text), (batch, 1), generator=generator, device=device)
+    tokens = text[(starts + torch.arange(length, device=device)) % len(text)].long()
+    order = torch.rand(batch, length, generator=generator, device=device).argsort(1)
+    positions = (
+        order[:, : round(MASKED_SHARE * length)] + length * torch.arange(batch, device=device)[:, None]
+    ).flatten()
+    labels = tokens.flatten()[positions]
+    fate = torch.rand(len(labels), generator=generator, device=device)
+    shown = torch.where(fate < 0.8, MASK_TOKEN, torch.where(fate < 0.9, labels.roll(len(labels) // 2), labels))
+    return Batch(tokens.flatten().scatter(0, positions, shown).view_as(tokens), positions, labels)

@@ -1,0 +1,83 @@
+"""Runs the ops with every launch replaced by a compilation for a GPU that need not be present.
+
+Usage: python offline_compiler.py CAPABILITY. Prints one JSON line for each distinct kernel built.
+It is a program of its own because Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import os
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from torchweld import optim
+from torchweld._bench.accuracy import evaluate
+from torchweld._bench.case import Maker
+from torchweld._bench.cases import CASES
+from torchweld._core import backend, launch
+
+
+def compile_instead_of_launching(capability, report):
+    """Calls `report(kernel, constants, compiled)` once for each variant of each kernel."""
+    seen = set()
+
+    def build(kernel, programs, *arguments, **constants):
+        compiled = kernel.jit.warmup(*arguments, grid=(1,), **constants)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            report(kernel, constants, compiled)
+
+    os.environ["TORCHWELD_BACKEND"] = "triton"
+    target = GPUTarget("cuda", capability, 32)
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    triton.runtime.driver.set_active(driver)
+    backend.interpreting = lambda: True
+    launch.Kernel.__call__ = build
+
+
+def describe(kernel, constants, compiled):
+    loads = re.findall(r"ld\.global\S*|cp\.async\.c[ga]\S*", compiled.asm["ptx"])
+    wide = any(re.search(r"v4\.[bf]32|v2\.b64|async\.cg", load) for load in loads)
+    print(json.dumps({"kernel": kernel.name, "shared": compiled.metadata.shared, "wide_loads": wide}), flush=True)
+
+
+def run_ops(device, dtype):
+    make = Maker(device, dtype)
+    for case in CASES.values():
+        evaluate(case.ours, case.inputs(make, *case.shapes[0]))
+    # The widest rows that stay in registers need the most shared memory.
+    for name, width in [
+        ("add_layer_norm", 8192),
+        ("layer_norm", 12288),
+        ("layer_norm", 33000),
+        ("cross_entropy", 30522),
+    ]:
+        evaluate(CASES[name].ours, CASES[name].inputs(make, 2, width))
+
+
+def run_optimizers(device):
+    builders = [
+        lambda params: optim.AdamW(params, max_grad_norm=1.0, precision="remainder", amsgrad=True, clip_sigmas=3.0),
+        lambda params: optim.LAMB(params, precision="master", saturate=1.0, zero_nonfinite=True),
+        lambda params: optim.LARC(optim.SGD(params, momentum=0.9, nesterov=True, precision="stochastic")),
+        lambda params: optim.NovoGrad(params, norm_type=float("inf")),
+        optim.Adagrad,
+        optim.Adafactor,
+    ]
+    for build in builders:
+        params = [
+            torch.ones(shape, dtype=torch.bfloat16, device=device, requires_grad=True) for shape in [(3, 5), (5,)]
+        ]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        build(params).step()
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(int(sys.argv[1]), describe)
+    run_ops(torch.device("cpu"), torch.bfloat16)
+    run_optimizers(torch.device("cpu"))
