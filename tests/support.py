@@ -27,6 +27,15 @@ def randn(*shape, dtype=torch.float32, grad=False):
     return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(grad)
 
 
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def with_gradients(out, *tensors):
+    upstream = torch.linspace(-1, 2, out.numel(), device=DEVICE).sin().view(out.shape)
+    return [out, *torch.autograd.grad(out, tensors, upstream)]
+
+
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -5,18 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, HALF, assert_same, randn
+from support import DEVICE, HALF, assert_same, channels_last, randn, with_gradients
 
 from torchweld import functional, nn
-
-
-def channels_last(tensor):
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def with_gradients(out, *tensors):
-    upstream = torch.linspace(-1, 2, out.numel(), device=DEVICE).sin().view(out.shape)
-    return [out, *torch.autograd.grad(out, tensors, upstream)]
 
 
 @pytest.mark.parametrize(

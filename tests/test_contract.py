@@ -136,11 +136,20 @@ def test_without_autograd(case, mode):
 
 
 @pytest.mark.kernels
-def test_double_backward_raises(case):
+def test_double_backward_is_right_or_raises(case):
     inputs = small_inputs(case)
-    loss = sum(out.sum() for out in as_tuple(case.ours(**inputs)))
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(loss, list(leaves(inputs).values()), create_graph=True)
+    wanted = list(leaves(inputs).values())
+
+    def penalty_gradients(function):
+        loss = sum(out.sin().sum() for out in as_tuple(function(**inputs)))
+        grads = torch.autograd.grad(loss, wanted, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), wanted)
+
+    if case.double_backward:
+        torch.testing.assert_close(penalty_gradients(case.ours), penalty_gradients(case.oracle), rtol=1e-4, atol=1e-4)
+    else:
+        with pytest.raises(RuntimeError, match="no double backward"):
+            penalty_gradients(case.ours)
 
 
 def test_repeatable_bit_for_bit(case):

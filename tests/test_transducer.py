@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import DEVICE, randn
+from support import DEVICE, randn, saved_tensors
 
 from torchweld import functional, nn
 
@@ -125,3 +125,38 @@ def test_a_joint_in_evaluation_with_no_lengths_is_a_sum(backend):
     encoder, decoder = randn(2, 3, 7), randn(2, 4, 7)
     out = nn.TransducerJoint(dropout=0.5).eval()(encoder, decoder)
     torch.testing.assert_close(out, encoder[:, :, None] + decoder[:, None])
+
+
+@pytest.mark.parametrize(("packed_rows", "chunk_rows", "bias"), [(None, 23, True), (25, 7, False)])
+def test_one_call_equals_the_three_in_runs_of_any_length(packed_rows, chunk_rows, bias, backend, poison):
+    _, targets, frames, counts = problem()
+    encoder, decoder, head = randn(4, 5, 9), randn(4, 4, 9), torch.nn.Linear(9, CLASSES, bias, DEVICE)
+    encoder[:, 4], decoder[2, 1:] = torch.nan, torch.nan
+    wanted = [encoder.requires_grad_(), decoder.requires_grad_(), *head.parameters()]
+    joint, loss = {"activation": "silu", "dropout_p": 0.3}, {"blank": 0, "clamp": 0.4, "fastemit_lambda": 0.1}
+    torch.manual_seed(1)
+    ours = functional.joint_rnnt_loss(
+        encoder, decoder, head.weight, targets, frames, counts,
+        linear_bias=head.bias, packed_rows=packed_rows, chunk_rows=chunk_rows, **joint, **loss,
+    )  # fmt: skip
+    torch.manual_seed(1)
+    logits = head(functional.transducer_joint(encoder, decoder, frames, counts + 1, **joint))
+    expected = functional.rnnt_loss(logits, targets, frames, counts, **loss)
+    torch.testing.assert_close(*((out, torch.autograd.grad(-2 * out, wanted)) for out in (ours, expected)))
+
+
+@pytest.mark.kernels
+def test_one_call_keeps_neither_the_joint_nor_the_logits():
+    loss, states = nn.JointRNNTLoss(16, 16, device=DEVICE), (randn(2, 9, 16), randn(2, 8, 16))
+    lengths = torch.tensor([[9, 9], [7, 7]], device=DEVICE)
+    with saved_tensors() as saved:
+        loss(*states, torch.zeros(2, 7, dtype=torch.long, device=DEVICE), *lengths)
+    assert 0 < max(tensor.numel() for tensor in saved) <= 4 * 2 * 9 * 8
+
+
+def test_equals_torchaudio(backend):
+    theirs = pytest.importorskip("torchaudio.functional").rnnt_loss
+    logits, targets = randn(4, 4, 4, CLASSES, grad=True), torch.randint(CLASSES - 1, (4, 3), device=DEVICE).int()
+    lengths = torch.tensor([FRAMES, [2, 3, 1, 1]], device=DEVICE).int()
+    results = [loss(logits, targets, *lengths, reduction="none") for loss in (functional.rnnt_loss, theirs)]
+    torch.testing.assert_close(*(with_gradient(losses, logits) for losses in results), rtol=1e-5, atol=1e-5)

@@ -2,10 +2,13 @@
 
 from torchweld._ops.attention.api import varlen_attention
 from torchweld._ops.channel_norm.api import batch_norm, channel_affine, group_norm
+from torchweld._ops.conv.api import conv1d, conv2d, conv3d
 from torchweld._ops.dense.api import linear, mlp
 from torchweld._ops.focal.api import sigmoid_focal_loss
 from torchweld._ops.gated.api import geglu, swiglu
+from torchweld._ops.index_mul.api import index_mul_2d
 from torchweld._ops.joint.api import transducer_joint
+from torchweld._ops.joint_loss.api import joint_rnnt_loss
 from torchweld._ops.linear_loss.api import linear_cross_entropy
 from torchweld._ops.loss.api import cross_entropy
 from torchweld._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -20,11 +23,16 @@ __all__ = [
     "batch_norm",
     "bias_activation",
     "channel_affine",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "cross_entropy",
     "dropout",
     "dropout_add",
     "geglu",
     "group_norm",
+    "index_mul_2d",
+    "joint_rnnt_loss",
     "layer_norm",
     "linear",
     "linear_cross_entropy",

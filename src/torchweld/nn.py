@@ -1,10 +1,13 @@
 """The fused ops, as modules."""
 
-from torchweld._ops.channel_norm.api import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm
+from torchweld._ops.channel_norm.api import BatchNorm1d, BatchNorm2d, BatchNorm3d, FrozenBatchNorm2d, GroupNorm
+from torchweld._ops.conv.api import Conv1d, Conv2d, Conv3d
+from torchweld._ops.conv.bottleneck import FrozenBottleneck
 from torchweld._ops.dense.api import MLP
 from torchweld._ops.focal.api import SigmoidFocalLoss
 from torchweld._ops.gated.api import GeGLU, SwiGLU
 from torchweld._ops.joint.api import TransducerJoint
+from torchweld._ops.joint_loss.api import JointRNNTLoss
 from torchweld._ops.linear_loss.api import LinearCrossEntropyLoss
 from torchweld._ops.loss.api import CrossEntropyLoss
 from torchweld._ops.norm.api import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
@@ -23,10 +26,16 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BiasActivation",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "CrossEntropyLoss",
     "Dropout",
+    "FrozenBatchNorm2d",
+    "FrozenBottleneck",
     "GeGLU",
     "GroupNorm",
+    "JointRNNTLoss",
     "LayerNorm",
     "LinearCrossEntropyLoss",
     "MaskedSoftmax",

@@ -36,7 +36,7 @@ class Benchmark:
 
 def installed(peer: str) -> bool:
     # Several packages are named apex; only NVIDIA's own build has this extension.
-    modules = {"liger": "liger_kernel", "apex": "amp_C", "torch-fused": "torch"}
+    modules = {"liger": "liger_kernel", "apex": "amp_C", "torch-fused": "torch", "cudnn": "torch"}
     return importlib.util.find_spec(modules.get(peer, peer)) is not None
 
 

@@ -42,6 +42,7 @@ class Case:
         shapes: Small shapes for tests. The first number is a batch size, which may be anything.
         rowwise: Each item of the batch depends on its own inputs alone, and on no random numbers.
         many_rows: A large batch size at which `plain` is still cheap.
+        double_backward: The kernels have one. Otherwise asking for it raises.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Case:
     shapes: Sequence[Shape]
     rowwise: bool = False
     many_rows: int = 70_000
+    double_backward: bool = False
 
     def oracle(self, **inputs: Any) -> Any:
         """`plain` with our dropout masks: under one seed it computes what `ours` does."""

@@ -36,6 +36,12 @@ def check_operand(name: str, tensor: Tensor | None, shape: Sequence[int], input:
         check_placed(name, tensor, shape, input.device)
 
 
+def check_integers(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {getattr(tensor, 'dtype', type(tensor).__name__)}")
+    check_placed(name, tensor, shape, device)
+
+
 def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):

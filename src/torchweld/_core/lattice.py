@@ -3,14 +3,6 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.checks import check_placed
-
-
-def check_integers(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
-    check_placed(name, tensor, shape, device)
-
 
 def _require(condition: Tensor, message: str) -> None:
     """On the GPU, reading the condition would sync, so it becomes a device assert."""

@@ -2,7 +2,9 @@
 
 from torchweld._bench.cases import (
     attention,
+    conv,
     dense,
+    indexing,
     layer,
     loss,
     norm,
@@ -15,7 +17,7 @@ from torchweld._bench.cases import (
     vision,
 )
 
-_OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision, speech)
+_OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision, conv, indexing, speech)
 CASES = {case.name: case for family in _OPS for case in family.CASES}
 BENCHMARKS = {
     benchmark.name: benchmark for family in (optimizers, *_OPS, training_steps) for benchmark in family.BENCHMARKS

@@ -1,6 +1,7 @@
 """The transducer loss and joint."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from torchweld import functional
 from torchweld._bench.benchmark import op_benchmark
 from torchweld._bench.case import Case, Drop, Inputs, Maker
+from torchweld._core.precision import loss_dtype
 
 
 def _full_inputs(make: Maker, batch: int, frames: int, width: int, classes: int) -> Inputs:
@@ -61,9 +63,47 @@ def _plain_joint(drop: Drop, encoder: Tensor, decoder: Tensor, frames: Tensor, c
     return drop(F.relu(encoder[:, :, None] + decoder[:, None]), 0.2, encoder.shape[2]) * used[..., None]
 
 
+def _whole_inputs(make: Maker, batch: int, frames: int, columns: int, width: int, classes: int) -> Inputs:
+    return {
+        "encoder": make(batch, frames, width),
+        "decoder": make(batch, columns, width),
+        "linear_weight": make(classes, width, std=width**-0.5),
+        "linear_bias": make(classes, std=0.1),
+        "targets": make.integers(classes - 1, batch, columns - 1).int(),
+        "logit_lengths": (frames - make.integers(frames // 2, batch)).int(),
+        "target_lengths": (columns - 1 - make.integers(columns // 2 + 1, batch)).int(),
+    }
+
+
+def _with_joint(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(encoder: Tensor, decoder: Tensor, linear_weight: Tensor, linear_bias: Tensor, **rest: Tensor) -> Tensor:
+        logits = F.linear(F.relu(encoder[:, :, None] + decoder[:, None]), linear_weight, linear_bias)
+        return loss(logits=logits, **rest).to(loss_dtype(encoder))
+
+    return run
+
+
+def _plain_whole(drop: Drop, **inputs: Tensor) -> Tensor:
+    return _with_joint(functools.partial(_plain, drop))(**inputs)
+
+
+def _torchaudio_of_any_padding(logits: Tensor, targets: Tensor, **lengths: Tensor) -> Tensor:
+    frames, labels = (int(length.max()) for length in (lengths["logit_lengths"], lengths["target_lengths"]))
+    trimmed = logits[:, :frames, : labels + 1].contiguous()
+    return _torchaudio(logits=trimmed, targets=targets[:, :labels].contiguous(), **lengths)
+
+
+_WHOLE = Case(
+    "joint_rnnt_loss", _whole_inputs, functools.partial(functional.joint_rnnt_loss, reduction="none"), _plain_whole,
+    [(2, 3, 2, 16, 8), (3, 5, 4, 37, 29)],
+)  # fmt: skip
 _JOINT = Case("transducer_joint", _joint_inputs, _joint, _plain_joint, [(2, 3, 2, 16), (2, 5, 3, 131)])
 # Batch, frames, labels + 1 and classes.
-CASES = [Case("rnnt_loss", _ragged_inputs, _ours, _plain, [(2, 4, 3, 16), (3, 6, 5, 1031)], rowwise=True), _JOINT]
+CASES = [
+    Case("rnnt_loss", _ragged_inputs, _ours, _plain, [(2, 4, 3, 16), (3, 6, 5, 1031)], rowwise=True),
+    _JOINT,
+    _WHOLE,
+]
 BENCHMARKS = [
     op_benchmark(
         "rnnt", "transducer loss, 16 x 300 x 81 x 1024, fp16", Case("rnnt", _full_inputs, _ours, _plain, []),
@@ -71,5 +111,10 @@ BENCHMARKS = [
     ),
     op_benchmark(
         "rnnt-joint", "transducer joint, ReLU and dropout, ragged 16 x 300 x 81 x 512", _JOINT, (16, 300, 81, 512), {}
+    ),
+    op_benchmark(
+        "rnnt-whole", "joint, output layer and loss, ragged 16 x 300 x 81, width 512, 4096 classes, fp16",
+        _WHOLE, (16, 300, 81, 512, 4096), {"torchaudio": _with_joint(_torchaudio_of_any_padding)}, torch.float16,
+        compiled=False,
     ),
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from torchweld._bench.benchmark import op_benchmark
 from torchweld._bench.case import Case, Drop, Inputs, Maker
 
 
-def _image(make: Maker, shape: tuple[int, ...], channels_last: bool) -> Tensor:
+def image(make: Maker, shape: tuple[int, ...], channels_last: bool) -> Tensor:
     if not channels_last:
         return make(*shape, mean=0.5, std=2.0)
     return make(shape[0], *shape[2:], shape[1], mean=0.5, std=2.0).detach().movedim(-1, 1).requires_grad_()
@@ -17,11 +17,11 @@ def _image(make: Maker, shape: tuple[int, ...], channels_last: bool) -> Tensor:
 
 def _norm_inputs(make: Maker, *shape: int, channels_last: bool = False) -> Inputs:
     affine = {"weight": make(shape[1], mean=1.0, std=0.2), "bias": make(shape[1], std=0.5)}
-    return {"input": _image(make, shape, channels_last), **affine}
+    return {"input": image(make, shape, channels_last), **affine}
 
 
 def _residual_inputs(make: Maker, *shape: int) -> Inputs:
-    return {**_norm_inputs(make, *shape, channels_last=True), "residual": _image(make, shape, True)}
+    return {**_norm_inputs(make, *shape, channels_last=True), "residual": image(make, shape, True)}
 
 
 def _batch_norm(input: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:

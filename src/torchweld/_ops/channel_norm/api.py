@@ -10,7 +10,7 @@ from torchweld._core.checks import check_choice, check_float, check_float_dtype,
 from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.channel_norm import reference
-from torchweld._ops.channel_norm.autograd import ChannelNorm, Form, channel_moments
+from torchweld._ops.channel_norm.autograd import ChannelNorm, Form, FrozenNorm, channel_moments, gapless
 from torchweld._ops.pointwise.reference import ACTIVATIONS
 
 
@@ -25,23 +25,27 @@ def _check(input: Tensor, eps: float, activation: str, **per_channel: Tensor | N
     check_choice("activation", activation, ACTIVATIONS)
 
 
+def _check_residual(residual: Tensor | None, input: Tensor, activation: str) -> None:
+    if residual is not None:
+        check_operand("residual", residual, input.shape, input)
+        check_choice("with a residual, activation", activation, ("relu", "identity"))
+        if residual.dtype != input.dtype:
+            raise TypeError(f"residual must be {input.dtype} like the input, got {residual.dtype}")
+
+
 def _on_kernels(input: Tensor) -> bool:
     return input.numel() > 0 and use_kernels(input)
 
 
-def _dense(input: Tensor) -> Tensor:
-    """The input with no gaps, and its channels first or last in memory."""
-    if input.is_contiguous() or input.stride(1) != 1:
-        return input.contiguous()
-    return input if input.movedim(1, -1).is_contiguous() else input.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def _apply(input: Tensor, residual: Tensor | None, *per_channel: Any, form: Form) -> Tensor:
-    """`per_channel` are the weight, the bias, the mean and the variance."""
-    if _on_kernels(input):
-        return ChannelNorm.apply(*distinct(input, residual, *per_channel), form)
+def affine(input: Tensor, residual: Tensor | None, *per_channel: Any, form: Form, keep: Tensor | None = None) -> Tensor:
+    """`per_channel` are the weight, the bias, the mean and the variance. `keep` goes only with a frozen scale."""
     weight, bias, mean, variance = per_channel
-    return reference.apply(input, residual, weight, bias, mean, variance, form.eps, form.activation, form.out_dtype)
+    if not _on_kernels(input):
+        return reference.apply(input, residual, keep, weight, bias, mean, variance, *form[:3])
+    learns_scale = form.own_statistics or (weight is not None and weight.requires_grad)
+    if learns_scale or form.activation not in ("relu", "identity"):
+        return ChannelNorm.apply(*distinct(input, residual, *per_channel), form)
+    return FrozenNorm.apply(*distinct(input, residual, *per_channel), keep, form)
 
 
 def batch_norm(
@@ -64,11 +68,7 @@ def batch_norm(
         activation: One of `bias_activation`'s.
     """
     _check(input, eps, activation, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    if residual is not None:
-        check_operand("residual", residual, input.shape, input)
-        check_choice("with a residual, activation", activation, ("relu", "identity"))
-        if residual.dtype != input.dtype:
-            raise TypeError(f"residual must be {input.dtype} like the input, got {residual.dtype}")
+    _check_residual(residual, input, activation)
     running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
     if len(running) == 1 or not (running or training):
         raise ValueError("running_mean and running_var must both be given, or in training neither")
@@ -78,7 +78,7 @@ def batch_norm(
     if training and count == 1:
         raise ValueError(f"in training there must be more than 1 value per channel, got shape {tuple(input.shape)}")
 
-    input = _dense(input)
+    input = gapless(input)
     if not training:
         mean, variance = running[0][None], running[1][None]
     elif _on_kernels(input):
@@ -89,7 +89,7 @@ def batch_norm(
             mean, variance = torch.zeros_like(mean), torch.ones_like(variance)
         elif running:
             reference.track(running[0], running[1], mean, variance, momentum, count)
-    return _apply(input, residual, weight, bias, mean, variance, form=Form(eps, activation, input.dtype, training))
+    return affine(input, residual, weight, bias, mean, variance, form=Form(eps, activation, input.dtype, training))
 
 
 def group_norm(
@@ -114,18 +114,18 @@ def group_norm(
     if out_dtype is None:
         out_dtype = torch.float32 if input.is_cuda and autocast_dtype(input) is not None else input.dtype
     check_float_dtype("out_dtype", out_dtype)
-    input = _dense(input)
+    input = gapless(input)
     if _on_kernels(input):
         moments = channel_moments(input.detach(), None, None, num_groups, True, 0.0)
     else:
         moments = reference.moments(input, num_groups, True)
-    return _apply(input, None, weight, bias, *moments, form=Form(eps, activation, out_dtype, True))
+    return affine(input, None, weight, bias, *moments, form=Form(eps, activation, out_dtype, True))
 
 
 def channel_affine(input: Tensor, weight: Tensor | None, bias: Tensor | None, activation: str = "identity") -> Tensor:
     """`activation(input * weight + bias)` on `[batch, channels, ...]`, with one weight and bias for each channel."""
     _check(input, 0.0, activation, weight=weight, bias=bias)
-    return _apply(_dense(input), None, weight, bias, None, None, form=Form(0.0, activation, input.dtype, False))
+    return affine(gapless(input), None, weight, bias, None, None, form=Form(0.0, activation, input.dtype, False))
 
 
 class _Activated(torch.nn.Module):
@@ -176,3 +176,32 @@ class GroupNorm(_Activated, torch.nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation)
+
+
+class FrozenBatchNorm2d(torch.nn.Module):
+    """Torchvision's, whose weight, bias and statistics are all buffers. `forward` also takes a residual."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, num_features: int, eps: float = 1e-5, *, activation: str = "identity") -> None:
+        check_choice("activation", activation, ACTIVATIONS)
+        super().__init__()
+        self.eps, self.activation = eps, activation
+        for name, value in (("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0)):
+            self.register_buffer(name, torch.full((num_features,), value))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        state_dict.pop(prefix + "num_batches_tracked", None)  # So that an ordinary batch norm's state loads.
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return batch_norm(
+            input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps,
+            residual=residual, activation=self.activation,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}, activation={self.activation!r}"

@@ -1,4 +1,4 @@
-"""The four stages of a norm over channels, and the Function that joins them.
+"""The four stages of a norm over channels, and the Functions that join them.
 
 The stages are apart so that statistics can be merged across ranks between them. Statistics are `[segments, groups]`: a
 segment is the whole batch for batch norm, and one sample for group norm.
@@ -29,16 +29,15 @@ def channel_moments(
     momentum: float,
 ) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance. The running statistics move toward them."""
-    segments = input.shape[0] if per_sample else 1
-    return input.new_empty(segments, groups, dtype=torch.float32), input.new_empty(
-        segments, groups, dtype=torch.float32
-    )
+    shape = input.shape[0] if per_sample else 1, groups
+    return input.new_empty(shape, dtype=torch.float32), input.new_empty(shape, dtype=torch.float32)
 
 
 @operator("channel_norm")
 def _channel_apply(
     input: Tensor,
     residual: Tensor | None,
+    keep: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     mean: Tensor | None,
@@ -92,6 +91,34 @@ def _channel_gradient(
     return torch.empty_like(input)
 
 
+@operator("channel_norm")
+def _channel_frozen_backward(
+    grad_out: Tensor,
+    out: Tensor | None,
+    keep: Tensor | None,
+    weight: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    wants_scaled: bool,
+    wants_masked: bool,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradient before the ReLU that gave `out` and before `keep`: times the scale, alone, and summed."""
+    like = grad_out if out is None else out
+    return (
+        torch.empty_like(like) if wants_scaled else None,
+        torch.empty_like(like) if wants_masked else None,
+        allocate_like(like, bias_dtype, like.shape[1:2]),
+    )
+
+
+def gapless(input: Tensor) -> Tensor:
+    """The input with no gaps, and its channels first or last in memory."""
+    if input.is_contiguous() or input.stride(1) != 1:
+        return input.contiguous()
+    return input if input.movedim(1, -1).is_contiguous() else input.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 class ChannelNorm(Function):
     """`activation((input - mean) / sqrt(variance + eps) * weight + bias + residual)`, on an input with no gaps."""
 
@@ -106,7 +133,7 @@ class ChannelNorm(Function):
         variance: Tensor | None,
         form: Form,
     ) -> Tensor:
-        out = _channel_apply(input, residual, weight, bias, mean, variance, form.eps, form.activation, form.out_dtype)
+        out = _channel_apply(input, residual, None, weight, bias, mean, variance, *form[:3])
         # With no residual, backward finds the activation's slope from the input, which it reads anyway.
         needs_out = residual is not None and form.activation == "relu"
         ctx.save_for_backward(out if needs_out else None, input, weight, bias, mean, variance)
@@ -130,3 +157,42 @@ class ChannelNorm(Function):
         if needs_input:
             grad_input = _channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
         return grad_input, grad_out if needs_residual else None, grad_weight, grad_bias, None, None, None
+
+
+class FrozenNorm(Function):
+    """`ChannelNorm` where the scale is a constant and the activation a ReLU or none. Backward needs no input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        keep: Tensor | None,
+        form: Form,
+    ) -> Tensor:
+        out = _channel_apply(input, residual, keep, weight, bias, mean, variance, *form[:3])
+        rectified = form.activation == "relu"
+        ctx.save_for_backward(out if rectified else None, None if rectified else keep, weight, variance)
+        ctx.eps, ctx.bias_dtype = form.eps, dtype_of(bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("convolution and frozen norm")
+        out, keep, weight, variance = ctx.saved_tensors
+        needs_input, needs_residual, _, needs_bias = ctx.needs_input_grad[:4]
+        wants_scaled = needs_input and (weight is not None or variance is not None)
+        wants_masked = (out is not None or keep is not None) and (needs_residual or (needs_input and not wants_scaled))
+        scaled = masked = grad_bias = None
+        if wants_scaled or wants_masked or needs_bias:
+            scaled, masked, grad_bias = _channel_frozen_backward(
+                gapless(grad_out) if out is None else grad_out, out, keep, weight, variance, ctx.eps,
+                wants_scaled, wants_masked, ctx.bias_dtype if needs_bias else None,
+            )  # fmt: skip
+        masked = masked if wants_masked else grad_out
+        grad_input = scaled if wants_scaled else masked if needs_input else None
+        return grad_input, masked if needs_residual else None, None, grad_bias, None, None, None, None

@@ -1,10 +1,5 @@
-"""The kernels of norms over channels. All four passes walk tiles of positions by channels in the same way.
+"""The kernels of norms over channels: statistics, the forward pass, and the two halves of backward."""
 
-A worker takes every so-manyth tile of one segment and one block of channels, and leaves partial sums for a small second
-kernel to merge in a fixed order. `stride` is the distance between channels, or None where they are adjacent.
-"""
-
-import math
 from typing import Any
 
 import torch
@@ -13,64 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.kernels import load, sum_partials
-from torchweld._core.launch import Kernel, cdiv, dense, multiprocessors, next_power_of_2
-from torchweld._ops.pointwise.kernels import activate, tiling
-
-_TILE_AREA = 2048
-_PROGRAMS_PER_MULTIPROCESSOR = 8
-
-
-@triton.jit
-def _place(workers: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """This program's segment, its worker within that, and its channels as a row."""
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    slot = (tl.program_id(0) // blocks).to(tl.int64)
-    channel = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    return slot // workers, slot % workers, channel
-
-
-@triton.jit
-def _tile(
-    index: tl.tensor,
-    first_sample: tl.tensor,
-    channel: tl.tensor,
-    stride: tl.tensor,
-    size: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tuple:
-    """A tile's offsets and mask, and how many positions it has. No tile spans two samples."""
-    tiles = (size + ROWS - 1) // ROWS
-    sample, first = first_sample + index // tiles, index % tiles * ROWS
-    position = first + tl.arange(0, ROWS)[:, None]
-    if stride is None:
-        offset, inside = (sample * size + position) * WIDTH + channel, position < size
-    else:
-        # The same number as `size`, but Triton knows whether it is a multiple of 16.
-        offset, inside = (sample * WIDTH + channel) * stride + position, position < stride
-    return offset, inside & (channel < WIDTH), tl.minimum(size - first, ROWS).to(tl.float32)
-
-
-@triton.jit
-def _per_channel(values: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
-    if values is None:
-        result = tl.full(index.shape, ABSENT, tl.float32)
-    else:
-        result = tl.load(values + index, mask=mask, other=ABSENT).to(tl.float32)
-    return result
-
-
-@triton.jit
-def _coefficients(
-    tensors: tl.tuple, eps: tl.tensor, segment: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
-) -> tuple:
-    """For each channel, from the weight, bias, mean and variance: its statistics' index, and the four terms."""
-    group, real = segment * GROUPS + channel // (WIDTH // GROUPS), channel < WIDTH
-    inverse = _per_channel(tensors[3], group, real, 1.0)
-    if tensors[3] is not None:
-        inverse = tl.div_rn(tl.full(inverse.shape, 1.0, tl.float32), tl.sqrt_rn(inverse + eps))
-    gain, shift = _per_channel(tensors[0], channel, real, 1.0), _per_channel(tensors[1], channel, real, 0.0)
-    return group, _per_channel(tensors[2], group, real, 0.0), inverse, gain, shift
+from torchweld._core.launch import Kernel, dense
+from torchweld._ops.channel_norm.walk import Walk, coefficients, locate, or_constant, tile_at
+from torchweld._ops.pointwise.kernels import activate
 
 
 @Kernel
@@ -85,15 +25,15 @@ def _measure(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    segment, worker, channel = _place(workers, WIDTH, BLOCK)
-    offset, mask, count = _tile(worker, segment * samples, channel, stride, size, WIDTH, ROWS)
+    segment, worker, channel = locate(workers, WIDTH, BLOCK)
+    offset, mask, count = tile_at(worker, segment * samples, channel, stride, size, WIDTH, ROWS)
     x = load(input + offset, mask)
     # Squares are taken about the first tile's mean, so a large mean does not cancel the variance.
     pivot = tl.sum(x, 0)[None, :] / count
     total = tl.where(mask, x - pivot, 0.0)
     squares = total * total
     for index in range(worker + workers, samples * ((size + ROWS - 1) // ROWS), workers):
-        offset, mask, positions = _tile(index, segment * samples, channel, stride, size, WIDTH, ROWS)
+        offset, mask, positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
         deviation = tl.where(mask, load(input + offset, mask) - pivot, 0.0)
         total, squares, count = total + deviation, squares + deviation * deviation, count + positions
     drift = tl.sum(total, 0)[None, :] / count
@@ -166,6 +106,7 @@ def _merge_moments(
 def _forward(
     input: tl.tensor,
     residual: tl.tensor,
+    keep: tl.tensor,
     out: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -182,15 +123,15 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    segment, worker, channel = _place(workers, WIDTH, BLOCK)
-    _, center, inverse, gain, shift = _coefficients(
-        (weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS
-    )
+    segment, worker, channel = locate(workers, WIDTH, BLOCK)
+    _, center, inverse, gain, shift = coefficients((weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS)
     for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
-        offset, mask, _positions = _tile(index, segment * samples, channel, stride, size, WIDTH, ROWS)
+        offset, mask, _positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
         value = (load(input + offset, mask) - center) * inverse * gain + shift
         if residual is not None:
             value += load(residual + offset, mask)
+        if keep is not None:
+            value = tl.where(tl.load(keep + offset, mask=mask, other=0) != 0, value, 0.0)
         tl.store(out + offset, activate(value, ACTIVATION, out.dtype.element_ty == tl.float32)[0], mask=mask)
 
 
@@ -217,13 +158,11 @@ def _reduce(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    segment, worker, channel = _place(workers, WIDTH, BLOCK)
-    _, center, inverse, gain, shift = _coefficients(
-        (weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS
-    )
+    segment, worker, channel = locate(workers, WIDTH, BLOCK)
+    _, center, inverse, gain, shift = coefficients((weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS)
     total, product = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
-        offset, mask, _positions = _tile(index, segment * samples, channel, stride, size, WIDTH, ROWS)
+        offset, mask, _positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
         normed = tl.where(mask, (load(input + offset, mask) - center) * inverse, 0.0)
         slope = activate(normed * gain + shift, ACTIVATION, grad_out.dtype.element_ty == tl.float32)[1]
         grad = load(grad_out + offset, mask) * slope
@@ -254,7 +193,7 @@ def _merge_gradients(
     total, product = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(0, workers * (WIDTH // GROUPS), ROWS):
         row, channel, mask = _members(first, statistic, statistics, workers, WIDTH, GROUPS, ROWS)
-        gain = _per_channel(weight, channel, mask, 1.0)
+        gain = or_constant(weight, channel, mask, 1.0)
         total += load(sums + row * WIDTH + channel, mask) * gain
         product += load(products + row * WIDTH + channel, mask) * gain
     tl.store(grad_means + statistic, tl.sum(total, 0)[None, :] / count, mask=statistic < statistics)
@@ -283,14 +222,14 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    segment, worker, channel = _place(workers, WIDTH, BLOCK)
-    group, center, inverse, gain, shift = _coefficients(
+    segment, worker, channel = locate(workers, WIDTH, BLOCK)
+    group, center, inverse, gain, shift = coefficients(
         (weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS
     )
-    grad_mean = _per_channel(grad_means, group, channel < WIDTH, 0.0)
-    product_mean = _per_channel(grad_means, statistics + group, channel < WIDTH, 0.0)
+    grad_mean = or_constant(grad_means, group, channel < WIDTH, 0.0)
+    product_mean = or_constant(grad_means, statistics + group, channel < WIDTH, 0.0)
     for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
-        offset, mask, _positions = _tile(index, segment * samples, channel, stride, size, WIDTH, ROWS)
+        offset, mask, _positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
         normed = (load(input + offset, mask) - center) * inverse
         slope = activate(normed * gain + shift, ACTIVATION, grad_out.dtype.element_ty == tl.float32)[1]
         grad = load(grad_out + offset, mask) * slope * gain
@@ -299,48 +238,52 @@ def _backward(
         tl.store(grad_input + offset, grad * inverse, mask=mask)
 
 
-class _Walk:
-    """How the passes cover an input whose statistics have `segments` rows."""
-
-    def __init__(self, input: Tensor, segments: int) -> None:
-        self.input, (batch, self.width), size = input, input.shape[:2], math.prod(input.shape[2:])
-        self.channels_last = size == 1 or not input.is_contiguous()
-        samples = batch // segments
-        if self.channels_last:
-            samples, size, self.tile = 1, samples * size, tiling(self.width, 128, _TILE_AREA)
-        else:
-            rows = min(max(next_power_of_2(size), 16), 256)
-            self.tile = {"WIDTH": self.width, "ROWS": rows, "BLOCK": _TILE_AREA // rows, "num_warps": 4}
-        lanes = segments * cdiv(self.width, self.tile["BLOCK"])
-        wanted = multiprocessors(input.device) * _PROGRAMS_PER_MULTIPROCESSOR // lanes
-        self.workers = max(min(wanted, samples * cdiv(size, self.tile["ROWS"])), 1)
-        self.programs, self.rows = lanes * self.workers, segments * self.workers
-        self.geometry = None if self.channels_last else size, size, samples, self.workers
-
-    def alike(self, tensor: Tensor | None) -> Tensor | None:
-        """The tensor laid out as the input is."""
-        if tensor is None or tensor.stride() == self.input.stride():
-            return tensor
-        return (tensor.movedim(1, -1) if self.channels_last else tensor).contiguous()
-
-    def merge(self, kernel: Kernel, statistics: Tensor, *tensors: Any) -> None:
-        count, groups = self.input.numel() / statistics.numel(), statistics.shape[1]
-        kernel(
-            cdiv(statistics.numel(), 8), *tensors, count, statistics.numel(), self.workers,
-            WIDTH=self.width, GROUPS=groups, ROWS=128, BLOCK=8,
-        )  # fmt: skip
-
-    def sweep(self, kernel: Kernel, tensors: tuple[Any, ...], per_channel: tuple[Any, ...], *options: Any) -> None:
-        """`per_channel` are the weight, the bias, the mean and the variance; `options` are eps and the activation."""
-        groups = self.width if per_channel[2] is None else per_channel[2].shape[1]
-        kernel(
-            self.programs, *tensors, *map(dense, per_channel), options[0], *self.geometry,
-            ACTIVATION=options[1], GROUPS=groups, **self.tile,
-        )  # fmt: skip
+@Kernel
+def _frozen_backward(
+    grad_out: tl.tensor,
+    out: tl.tensor,
+    keep: tl.tensor,
+    grad_input: tl.tensor,
+    masked: tl.tensor,
+    sums: tl.tensor,
+    weight: tl.tensor,
+    variance: tl.tensor,
+    eps: tl.float32,
+    stride: tl.tensor,
+    size: tl.int64,
+    samples: tl.int64,
+    workers: tl.int64,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    segment, worker, channel = locate(workers, WIDTH, BLOCK)
+    _, _center, inverse, gain, _shift = coefficients(
+        (weight, None, None, variance), eps, segment, channel, WIDTH, WIDTH
+    )
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
+        offset, mask, _positions = tile_at(index, 0, channel, stride, size, WIDTH, ROWS)
+        grad = load(grad_out + offset, mask)
+        if out is not None:
+            grad = tl.where(load(out + offset, mask) <= 0, 0.0, grad)
+        if keep is not None:
+            grad = tl.where(tl.load(keep + offset, mask=mask, other=0) != 0, grad, 0.0)
+        if masked is not None:
+            tl.store(masked + offset, grad, mask=mask)
+        if grad_input is not None:
+            tl.store(grad_input + offset, grad * (gain * inverse), mask=mask)
+        total += grad
+    if sums is not None:
+        tl.store(sums + worker * WIDTH + channel, tl.sum(total, 0)[None, :], mask=channel < WIDTH)
 
 
 def _segments(mean: Tensor | None) -> int:
     return 1 if mean is None else mean.shape[0]
+
+
+def _as_bytes(keep: Tensor | None) -> Tensor | None:
+    return None if keep is None else keep.view(torch.int8)
 
 
 def channel_moments(
@@ -353,7 +296,7 @@ def channel_moments(
     momentum: float,
 ) -> None:
     mean, variance = outputs
-    walk = _Walk(input, _segments(mean))
+    walk = Walk(input, _segments(mean))
     partials = mean.new_empty(walk.rows, 3, walk.width)
     _measure(walk.programs, input, partials, *walk.geometry, **walk.tile)
     running = dense(running_mean), dense(running_var)
@@ -363,10 +306,12 @@ def channel_moments(
             given.copy_(updated)
 
 
-def channel_apply(out: Tensor, input: Tensor, residual: Tensor | None, *arguments: Any) -> None:
+def channel_apply(out: Tensor, input: Tensor, residual: Tensor | None, keep: Tensor | None, *arguments: Any) -> None:
     *per_channel, eps, activation, _ = arguments
-    walk = _Walk(input, _segments(per_channel[2]))
-    walk.sweep(_forward, (input, walk.alike(residual), out), tuple(per_channel), eps, activation)
+    walk = Walk(input, _segments(per_channel[2]))
+    walk.sweep(
+        _forward, (input, walk.alike(residual), _as_bytes(walk.alike(keep)), out), tuple(per_channel), eps, activation
+    )
 
 
 def channel_reduce(
@@ -374,7 +319,7 @@ def channel_reduce(
 ) -> None:
     masked, grad_weight, grad_bias, grad_means = outputs
     per_channel, (eps, activation) = arguments[:4], arguments[4:6]
-    walk = _Walk(input, _segments(per_channel[2]))
+    walk = Walk(input, _segments(per_channel[2]))
     # Apart, so that neither's alignment depends on the batch size.
     sums, products = (input.new_empty(1, walk.rows, walk.width, dtype=torch.float32) for _ in range(2))
     walk.sweep(
@@ -389,7 +334,21 @@ def channel_reduce(
 
 def channel_gradient(grad_input: Tensor, grad_out: Tensor, input: Tensor, *arguments: Any) -> None:
     *per_channel, grad_means, eps, activation = arguments
-    walk = _Walk(input, _segments(per_channel[2]))
+    walk = Walk(input, _segments(per_channel[2]))
     statistics = 0 if grad_means is None else grad_means.numel() // 2
     tensors = walk.alike(grad_out), input, grad_input, grad_means, statistics
     walk.sweep(_backward, tensors, tuple(per_channel), eps, activation)
+
+
+def channel_frozen_backward(
+    outputs: tuple[Any, ...], grad_out: Tensor, out: Tensor | None, keep: Tensor | None, *arguments: Any
+) -> None:
+    (grad_input, masked, grad_bias), (weight, variance, eps) = outputs, arguments[:3]
+    walk = Walk(grad_out if out is None else out, 1)
+    sums = None if grad_bias is None else grad_out.new_empty(1, walk.rows, walk.width, dtype=torch.float32)
+    _frozen_backward(
+        walk.programs, walk.alike(grad_out), out, _as_bytes(walk.alike(keep)), grad_input, masked, sums,
+        dense(weight), dense(variance), eps, *walk.geometry, **walk.tile,
+    )  # fmt: skip
+    if sums is not None:
+        sum_partials(sums, grad_bias)

@@ -31,6 +31,7 @@ def track(
 def apply(
     input: Tensor,
     residual: Tensor | None,
+    keep: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     mean: Tensor | None,
@@ -50,4 +51,8 @@ def apply(
         values = values * weight.reshape(per_channel)
     if bias is not None:
         values = values + bias.reshape(per_channel)
-    return ACTIVATIONS[activation](values if residual is None else values + residual).to(out_dtype)
+    if residual is not None:
+        values = values + residual
+    if keep is not None:
+        values = values.clone().masked_fill_(keep == 0, 0.0)  # `where` would take the mask's layout.
+    return ACTIVATIONS[activation](values).to(out_dtype)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
-from torchweld._core.lattice import check_integers, packed_cells, within
+from torchweld._core.checks import check_choice, check_float, check_integers, check_operand, check_probability
+from torchweld._core.lattice import packed_cells, within
 from torchweld._core.library import distinct
 from torchweld._core.random import draw_seed
 from torchweld._ops.joint import reference
@@ -19,6 +19,18 @@ def _lengths(name: str, lengths: Tensor | None, states: Tensor) -> Tensor:
         return torch.full((batch,), longest, device=states.device)
     check_integers(name, lengths, (batch,), states.device)
     return within(lengths, 1, longest, f"{name} must be at least 1 and at most the padded length")
+
+
+def check_joint(encoder: Tensor, decoder: Tensor, activation: str, dropout_p: float, packed_rows: int | None) -> None:
+    for name, states in (("encoder", encoder), ("decoder", decoder)):
+        check_float(name, states)
+        if states.dim() != 3 or 0 in states.shape[1:]:
+            raise ValueError(f"{name} must be [batch, length, width], got shape {tuple(states.shape)}")
+    check_operand("decoder", decoder, (encoder.shape[0], decoder.shape[1], encoder.shape[2]), encoder)
+    check_choice("activation", activation, ACTIVATIONS)
+    check_probability("dropout_p", dropout_p)
+    if packed_rows is not None and packed_rows < 0:
+        raise ValueError(f"packed_rows must not be negative, got {packed_rows}")
 
 
 def transducer_joint(
@@ -40,15 +52,7 @@ def transducer_joint(
         packed_rows: Return `[packed_rows, width]` with no padding between samples, as `rnnt_loss` takes it. It is at
             least the sum of `encoder_lengths * decoder_lengths`, and any further rows are zeros.
     """
-    for name, states in (("encoder", encoder), ("decoder", decoder)):
-        check_float(name, states)
-        if states.dim() != 3 or 0 in states.shape[1:]:
-            raise ValueError(f"{name} must be [batch, length, width], got shape {tuple(states.shape)}")
-    check_operand("decoder", decoder, (encoder.shape[0], decoder.shape[1], encoder.shape[2]), encoder)
-    check_choice("activation", activation, ACTIVATIONS)
-    check_probability("dropout_p", dropout_p)
-    if packed_rows is not None and packed_rows < 0:
-        raise ValueError(f"packed_rows must not be negative, got {packed_rows}")
+    check_joint(encoder, decoder, activation, dropout_p, packed_rows)
     frames = _lengths("encoder_lengths", encoder_lengths, encoder)
     columns = _lengths("decoder_lengths", decoder_lengths, decoder)
     cells = None

@@ -1,5 +1,8 @@
 """The joint's kernels. Backward runs once for each input and sums over the other's axis, so it needs no atomics."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import triton.language as tl
 from torch import Tensor
 
@@ -59,9 +62,11 @@ def _backward(
     grad_own: tl.tensor,
     threshold: tl.int64,
     factor: tl.float32,
+    first_row: tl.int64,
     rows: tl.int64,
     own_size: tl.int64,
     other_size: tl.int64,
+    ACCUMULATE: tl.constexpr,
     OWN_IS_ENCODER: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -72,24 +77,31 @@ def _backward(
     state, first_column = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK
     sample, place, column = state // own_size, state % own_size, first_column + tl.arange(0, BLOCK)[None, :]
     own_length, other_length = tl.load(own_lengths + sample), tl.load(other_lengths + sample)
+    # This state's cells, and its rows of `grad_out`, are each evenly spaced.
+    if OWN_IS_ENCODER:
+        first_cell, cell_step, packed, packed_step = state * other_size, 1, place * other_length, 1
+    else:
+        first_cell, cell_step, packed, packed_step = sample * other_size * own_size + place, own_size, place, own_length
+    if starts is None:
+        start, step = first_cell - first_row, cell_step
+    else:
+        start, step = tl.load(starts + sample) + packed - first_row, packed_step
+    low = (tl.maximum(-start, 0) + step - 1) // step
+    high = tl.minimum((tl.maximum(rows - start, 0) + step - 1) // step, tl.where(place < own_length, other_length, 0))
     x = load(own + state * WIDTH + column, column < WIDTH)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(0, tl.where(place < own_length, other_length, 0), ROWS):
+    for first in range(low, high, ROWS):
         index = first + tl.arange(0, ROWS)[:, None]
-        if OWN_IS_ENCODER:
-            cell, packed = state * other_size + index, place * other_length + index
-        else:
-            cell, packed = (sample * other_size + index) * own_size + place, index * own_length + place
-        row = cell
-        if starts is not None:
-            row = tl.load(starts + sample) + packed
-        mask = (index < other_length) & (row < rows) & (column < WIDTH)
-        grad = load(grad_out + row * WIDTH + column, mask)
+        mask = (index < high) & (column < WIDTH)
+        grad = load(grad_out + (start + index * step) * WIDTH + column, mask)
         if seed is not None:
-            grad = drop(grad, seed, threshold, factor, cell, first_column, WIDTH)
+            grad = drop(grad, seed, threshold, factor, first_cell + index * cell_step, first_column, WIDTH)
         summed = x + load(other + (sample * other_size + index) * WIDTH + column, mask)
         total += grad * activate(summed, ACTIVATION, own.dtype.element_ty == tl.float32)[1]
-    tl.store(grad_own + state * WIDTH + column, tl.sum(total, 0)[None, :], mask=column < WIDTH)
+    if not ACCUMULATE:
+        tl.store(grad_own + state * WIDTH + column, tl.sum(total, 0)[None, :], mask=column < WIDTH)
+    elif low < high:  # No other program adds to this place, so the order is fixed.
+        tl.atomic_add(grad_own + state * WIDTH + column, tl.sum(total, 0)[None, :], column < WIDTH, "relaxed")
 
 
 def joint_forward(
@@ -110,27 +122,33 @@ def joint_forward(
     )  # fmt: skip
 
 
-def joint_backward(
-    grads: tuple[Tensor, Tensor],
+def packed_starts(frames: Tensor, columns: Tensor) -> Tensor:
+    sizes = frames * columns
+    return sizes.cumsum(0) - sizes
+
+
+def sum_into_states(
+    grads: Sequence[Tensor | None],
     grad_out: Tensor,
-    encoder: Tensor,
-    decoder: Tensor,
-    frames: Tensor,
-    columns: Tensor,
-    seed: Tensor | None,
-    activation: str,
-    p: float,
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    starts: Tensor | None,
+    first_row: int | None = None,
 ) -> None:
-    width, grad_out = encoder.shape[2], grad_out.contiguous()
-    tile, states, lengths = tiling(width, 256, 2048), (encoder.contiguous(), decoder.contiguous()), (frames, columns)
-    starts = None
-    if grad_out.dim() == 2:
-        sizes = frames * columns
-        starts = sizes.cumsum(0) - sizes
+    """`tensors` and `options` are `joint_backward`'s. With `first_row`, a run of rows adds to fp32 `grads`."""
+    states, lengths, (activation, p) = tuple(map(dense, tensors[:2])), tuple(map(dense, tensors[2:4])), options
+    width, grad_out = grad_out.shape[-1], grad_out.contiguous()
+    tile = tiling(width, 256, 2048)
     for side, grad in enumerate(grads):
-        own, other = states[side], states[1 - side]
-        _backward(
-            own.numel() // width * cdiv(width, tile["BLOCK"]), grad_out, own, other, dense(lengths[side]),
-            dense(lengths[1 - side]), starts, seed, grad, *dropout_levels(p), grad_out.numel() // width,
-            own.shape[1], other.shape[1], OWN_IS_ENCODER=side == 0, ACTIVATION=activation, **tile,
-        )  # fmt: skip
+        if grad is not None:
+            _backward(
+                grad.numel() // width * cdiv(width, tile["BLOCK"]), grad_out, states[side], states[1 - side],
+                lengths[side], lengths[1 - side], starts, tensors[4], grad, *dropout_levels(p), first_row or 0,
+                grad_out.numel() // width, grad.shape[1], tensors[1 - side].shape[1],
+                ACCUMULATE=first_row is not None, OWN_IS_ENCODER=side == 0, ACTIVATION=activation, **tile,
+            )  # fmt: skip
+
+
+def joint_backward(grads: tuple[Tensor, Tensor], grad_out: Tensor, *arguments: Any) -> None:
+    starts = packed_starts(*arguments[2:4]) if grad_out.dim() == 2 else None
+    sum_into_states(grads, grad_out, arguments[:5], arguments[5:], starts)

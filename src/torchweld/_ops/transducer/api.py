@@ -4,11 +4,40 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_choice, check_float, check_float_dtype
-from torchweld._core.lattice import check_integers, packed_cells, within
+from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_integers
+from torchweld._core.lattice import packed_cells, within
 from torchweld._core.precision import loss_dtype
 from torchweld._ops.transducer import reference
 from torchweld._ops.transducer.autograd import TransducerLoss
+
+
+def checked_options(classes: int, blank: int, normalize: bool, clamp: float, fastemit: float) -> reference.Options:
+    if not -classes <= blank < classes:
+        raise ValueError(f"blank must be one of the {classes} classes, got {blank}")
+    if not fastemit >= 0:
+        raise ValueError(f"fastemit_lambda must not be negative, got {fastemit}")
+    return reference.Options(blank % classes, normalize, clamp * 1.0, fastemit * 1.0)
+
+
+def checked_transcripts(
+    targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor, lattice: tuple[int, ...], device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The three as int64, safe to index with. `lattice` is the shape of padded logits."""
+    batch, length, width, classes = lattice
+    check_integers("targets", targets, (batch, width - 1), device)
+    check_integers("logit_lengths", logit_lengths, (batch,), device)
+    check_integers("target_lengths", target_lengths, (batch,), device)
+    if length < 1:
+        raise ValueError(f"logits must have at least one frame, got {length}")
+    frames = within(logit_lengths, 1, length, "logit_lengths must be at least 1 and at most the frames of logits")
+    counts = within(target_lengths, 0, width - 1, "target_lengths must be at least 0 and at most the width of targets")
+    used = torch.arange(width - 1, device=device) < counts[:, None]
+    labels = within(targets.where(used, 0), 0, classes - 1, "targets must be at least 0 and below the count of classes")
+    return labels, frames, counts
+
+
+def reduce_losses(losses: Tensor, reduction: str) -> Tensor:
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
 def rnnt_loss(
@@ -43,28 +72,14 @@ def rnnt_loss(
     if targets.dim() != 2:
         raise ValueError(f"targets must be [batch, labels], got shape {tuple(targets.shape)}")
     batch, length, width = (len(targets), max_logit_length or 0, targets.shape[1] + 1) if packed else logits.shape[:3]
-    classes = logits.shape[-1]
-    check_integers("targets", targets, (batch, width - 1), logits.device)
-    check_integers("logit_lengths", logit_lengths, (batch,), logits.device)
-    check_integers("target_lengths", target_lengths, (batch,), logits.device)
-    if length < 1:
-        raise ValueError(f"logits must have at least one frame, got {length}")
-    if not -classes <= blank < classes:
-        raise ValueError(f"blank must be one of the {classes} classes, got {blank}")
-    if not fastemit_lambda >= 0:
-        raise ValueError(f"fastemit_lambda must not be negative, got {fastemit_lambda}")
+    lattice = (batch, length, width, logits.shape[-1])
+    options = checked_options(lattice[3], blank, fused_log_softmax, clamp, fastemit_lambda)
     out_dtype = out_dtype or loss_dtype(logits)
     check_float_dtype("out_dtype", out_dtype)
-
-    frames = within(logit_lengths, 1, length, "logit_lengths must be at least 1 and at most the frames of logits")
-    counts = within(target_lengths, 0, width - 1, "target_lengths must be at least 0 and at most the width of targets")
-    used = torch.arange(width - 1, device=logits.device) < counts[:, None]
-    labels = within(targets.where(used, 0), 0, classes - 1, "targets must be at least 0 and below the count of classes")
+    labels, frames, counts = checked_transcripts(targets, logit_lengths, target_lengths, lattice, logits.device)
     cells = packed_cells(len(logits), frames, counts + 1, length, width) if packed else None
-    options = reference.Options(blank % classes, fused_log_softmax, clamp * 1.0, fastemit_lambda * 1.0)
     run = TransducerLoss.apply if use_kernels(logits) else reference.rnnt_loss
-    losses = run(logits, cells, labels, frames, counts, length, options)
-    return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(out_dtype)
+    return reduce_losses(run(logits, cells, labels, frames, counts, length, options), reduction).to(out_dtype)
 
 
 class RNNTLoss(torch.nn.Module):

@@ -9,6 +9,19 @@ from torchweld._core.library import Function, operator, refuse_double_backward
 from torchweld._ops.transducer.reference import Options
 
 
+def allocate_lattices(labels: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The losses, and for each cell its scores and the log-probabilities of reaching it and of finishing from it.
+
+    The scores are the largest logit, the log of the sum under it, and the log-probabilities of the blank and the label.
+    """
+    lattice = labels.shape[0], length, labels.shape[1] + 1
+    return (
+        labels.new_empty(lattice[0], dtype=torch.float32),
+        labels.new_empty(*lattice, 4, dtype=torch.float32),
+        labels.new_empty(*lattice, 2, dtype=torch.float64),
+    )
+
+
 @operator("transducer")
 def _rnnt_forward(
     logits: Tensor,
@@ -20,16 +33,7 @@ def _rnnt_forward(
     blank: int,
     normalize: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The losses, and for each cell its scores and the log-probabilities of reaching it and of finishing from it.
-
-    The scores are the largest logit, the log of the sum under it, and the log-probabilities of the blank and the label.
-    """
-    lattice = labels.shape[0], length, labels.shape[1] + 1
-    return (
-        logits.new_empty(lattice[0], dtype=torch.float32),
-        logits.new_empty(*lattice, 4, dtype=torch.float32),
-        logits.new_empty(*lattice, 2, dtype=torch.float64),
-    )
+    return allocate_lattices(labels, length)
 
 
 @operator("transducer")

@@ -3,6 +3,7 @@
 Path sums are float64. They reach thousands, and a gradient is the exponential of a difference between them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -166,16 +167,23 @@ def _sweep(kernel: Kernel, logits: Tensor, tensors: tuple[Any, ...], *numbers: A
     kernel(cdiv(rows, tile["ROWS"]), *dense, rows, *numbers, **constants, **tile)
 
 
-def rnnt_forward(outputs: tuple[Tensor, Tensor, Tensor], logits: Tensor, *arguments: Any) -> None:
-    losses, scores, paths = outputs
-    cells, labels, frames, counts, length, blank, normalize = arguments
-    width = scores.shape[2]
-    _sweep(_forward, logits, (cells, labels, frames, counts, scores), length, width, blank, NORMALIZE=normalize)
-    block = max(next_power_of_2(width), 32)
+def score_cells(scores: Tensor, logits: Tensor, tables: Sequence[Any], blank: int, normalize: bool) -> None:
+    """`tables` are the cells of these rows, and the labels, frames and counts."""
+    _sweep(_forward, logits, (*tables, scores), *scores.shape[1:3], blank, NORMALIZE=normalize)
+
+
+def walk_lattices(losses: Tensor, scores: Tensor, paths: Tensor, frames: Tensor, counts: Tensor) -> None:
+    block = max(next_power_of_2(scores.shape[2]), 32)
     _walk(
-        2 * len(losses), scores, paths, losses, frames.contiguous(), counts.contiguous(), length, width,
+        2 * len(losses), scores, paths, losses, frames.contiguous(), counts.contiguous(), *scores.shape[1:3],
         BLOCK=block, num_warps=min(block // 32, 16),
     )  # fmt: skip
+
+
+def rnnt_forward(outputs: tuple[Tensor, Tensor, Tensor], logits: Tensor, *arguments: Any) -> None:
+    *tables, _length, blank, normalize = arguments
+    score_cells(outputs[1], logits, tables, blank, normalize)
+    walk_lattices(*outputs, *tables[2:])
 
 
 def rnnt_backward(grad: Tensor, grad_losses: Tensor, scores: Tensor, paths: Tensor, logits: Tensor, *rest: Any) -> None:

@@ -1,0 +1,111 @@
+"""How every pass over channels covers its tensor, in tiles of positions by channels.
+
+A worker takes every so-manyth tile of one segment and one block of channels, and leaves partial sums for a small second
+kernel to merge in a fixed order. `stride` is the distance between channels, or None where they are adjacent.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._core.launch import Kernel, cdiv, dense, multiprocessors, next_power_of_2
+from torchweld._ops.pointwise.kernels import tiling
+
+_TILE_AREA = 2048
+_PROGRAMS_PER_MULTIPROCESSOR = 8
+
+
+@triton.jit
+def locate(workers: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """This program's segment, its worker within that, and its channels as a row."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    slot = (tl.program_id(0) // blocks).to(tl.int64)
+    channel = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return slot // workers, slot % workers, channel
+
+
+@triton.jit
+def tile_at(
+    index: tl.tensor,
+    first_sample: tl.tensor,
+    channel: tl.tensor,
+    stride: tl.tensor,
+    size: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple:
+    """A tile's offsets and mask, and how many positions it has. No tile spans two samples."""
+    tiles = (size + ROWS - 1) // ROWS
+    sample, first = first_sample + index // tiles, index % tiles * ROWS
+    position = first + tl.arange(0, ROWS)[:, None]
+    if stride is None:
+        offset, inside = (sample * size + position) * WIDTH + channel, position < size
+    else:
+        # The same number as `size`, but Triton knows whether it is a multiple of 16.
+        offset, inside = (sample * WIDTH + channel) * stride + position, position < stride
+    return offset, inside & (channel < WIDTH), tl.minimum(size - first, ROWS).to(tl.float32)
+
+
+@triton.jit
+def or_constant(values: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+    if values is None:
+        result = tl.full(index.shape, ABSENT, tl.float32)
+    else:
+        result = tl.load(values + index, mask=mask, other=ABSENT).to(tl.float32)
+    return result
+
+
+@triton.jit
+def coefficients(
+    tensors: tl.tuple, eps: tl.tensor, segment: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> tuple:
+    """For each channel, from the weight, bias, mean and variance: its statistics' index, and the four terms."""
+    group, real = segment * GROUPS + channel // (WIDTH // GROUPS), channel < WIDTH
+    inverse = or_constant(tensors[3], group, real, 1.0)
+    if tensors[3] is not None:
+        inverse = tl.div_rn(tl.full(inverse.shape, 1.0, tl.float32), tl.sqrt_rn(inverse + eps))
+    gain, shift = or_constant(tensors[0], channel, real, 1.0), or_constant(tensors[1], channel, real, 0.0)
+    return group, or_constant(tensors[2], group, real, 0.0), inverse, gain, shift
+
+
+class Walk:
+    """How the passes cover an input whose statistics have `segments` rows."""
+
+    def __init__(self, input: Tensor, segments: int) -> None:
+        self.input, (batch, self.width), size = input, input.shape[:2], math.prod(input.shape[2:])
+        self.channels_last = size == 1 or not input.is_contiguous()
+        samples = batch // segments
+        if self.channels_last:
+            samples, size, self.tile = 1, samples * size, tiling(self.width, 128, _TILE_AREA)
+        else:
+            rows = min(max(next_power_of_2(size), 16), 256)
+            self.tile = {"WIDTH": self.width, "ROWS": rows, "BLOCK": _TILE_AREA // rows, "num_warps": 4}
+        lanes = segments * cdiv(self.width, self.tile["BLOCK"])
+        wanted = multiprocessors(input.device) * _PROGRAMS_PER_MULTIPROCESSOR // lanes
+        self.workers = max(min(wanted, samples * cdiv(size, self.tile["ROWS"])), 1)
+        self.programs, self.rows = lanes * self.workers, segments * self.workers
+        self.geometry = None if self.channels_last else size, size, samples, self.workers
+
+    def alike(self, tensor: Tensor | None) -> Tensor | None:
+        """The tensor laid out as the input is."""
+        if tensor is None or tensor.stride() == self.input.stride():
+            return tensor
+        return (tensor.movedim(1, -1) if self.channels_last else tensor).contiguous()
+
+    def merge(self, kernel: Kernel, statistics: Tensor, *tensors: Any) -> None:
+        count, groups = self.input.numel() / statistics.numel(), statistics.shape[1]
+        kernel(
+            cdiv(statistics.numel(), 8), *tensors, count, statistics.numel(), self.workers,
+            WIDTH=self.width, GROUPS=groups, ROWS=128, BLOCK=8,
+        )  # fmt: skip
+
+    def sweep(self, kernel: Kernel, tensors: tuple[Any, ...], per_channel: tuple[Any, ...], *options: Any) -> None:
+        """`per_channel` are the weight, the bias, the mean and the variance; `options` are eps and the activation."""
+        groups = self.width if per_channel[2] is None else per_channel[2].shape[1]
+        kernel(
+            self.programs, *tensors, *map(dense, per_channel), options[0], *self.geometry,
+            ACTIVATION=options[1], GROUPS=groups, **self.tile,
+        )  # fmt: skip

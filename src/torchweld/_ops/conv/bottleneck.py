@@ -1,0 +1,49 @@
+"""The ResNet bottleneck with frozen batch norms, as detectors use it."""
+
+import torch
+from torch import Tensor
+
+from torchweld._core.precision import cast
+from torchweld._ops.channel_norm.api import FrozenBatchNorm2d
+
+
+class FrozenBottleneck(torch.nn.Module):
+    """Three convolutions, each followed by one pass. It loads the state of torchvision's `Bottleneck`.
+
+    Args:
+        stride_first: Put the stride on the first 1 x 1 convolution, as Caffe's ResNets have it, not on the 3 x 3.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        bottleneck_channels: int,
+        out_channels: int,
+        stride: int = 1,
+        groups: int = 1,
+        dilation: int = 1,
+        *,
+        stride_first: bool = False,
+        eps: float = 1e-5,
+    ) -> None:
+        super().__init__()
+        inner, strides = bottleneck_channels, (stride, 1) if stride_first else (1, stride)
+        self.conv1 = torch.nn.Conv2d(in_channels, inner, 1, strides[0], bias=False)
+        self.bn1 = FrozenBatchNorm2d(inner, eps, activation="relu")
+        self.conv2 = torch.nn.Conv2d(inner, inner, 3, strides[1], dilation, dilation, groups, bias=False)
+        self.bn2 = FrozenBatchNorm2d(inner, eps, activation="relu")
+        self.conv3 = torch.nn.Conv2d(inner, out_channels, 1, bias=False)
+        self.bn3 = FrozenBatchNorm2d(out_channels, eps, activation="relu")
+        self.downsample = None
+        if stride != 1 or in_channels != out_channels:
+            shortcut = torch.nn.Conv2d(in_channels, out_channels, 1, stride, bias=False)
+            self.downsample = torch.nn.Sequential(shortcut, FrozenBatchNorm2d(out_channels, eps))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 4 or input.shape[1] != self.conv1.in_channels:
+            raise ValueError(
+                f"input must be [batch, {self.conv1.in_channels}, height, width], got shape {tuple(input.shape)}"
+            )
+        hidden = self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(input)))))
+        residual = input if self.downsample is None else self.downsample(input)
+        return self.bn3(hidden, cast(residual, hidden.dtype))

@@ -1,0 +1,1 @@
+"""A transducer's joint, output layer and loss in one call."""
