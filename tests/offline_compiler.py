@@ -14,11 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torchweld import optim
+from torchweld import optim, sparsity
 from torchweld._bench.accuracy import evaluate
 from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
 from torchweld._core import backend, launch
+from torchweld._ops.pruning.autograd import kept_sums
 
 
 def compile_instead_of_launching(capability, report):
@@ -77,7 +78,22 @@ def run_optimizers(device):
         build(params).step()
 
 
+def run_pruning(device, dtype):
+    layer = torch.nn.Linear(16, 8, bias=False, device=device, dtype=dtype)
+    pruner, optimizer = sparsity.Pruner(layer, "2d"), optim.SGD(layer.parameters(), momentum=0.9, max_grad_norm=1.0)
+    pruner.prune()
+    pruner.attach(optimizer)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    optimizer.step()
+    kept_sums(torch.ones(8, 16, device=device), torch.zeros(1, 4, dtype=torch.int32, device=device))
+
+
+def run_everything(device, dtype):
+    run_ops(device, dtype)
+    run_optimizers(device)
+    run_pruning(device, dtype)
+
+
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]), describe)
-    run_ops(torch.device("cpu"), torch.bfloat16)
-    run_optimizers(torch.device("cpu"))
+    run_everything(torch.device("cpu"), torch.bfloat16)

@@ -12,7 +12,7 @@ import torchweld
 pytestmark = pytest.mark.kernels
 # sm_86 and sm_89 run what sm_80 does, with the least shared memory of any supported card.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-STREAMING = ("._forward", "._backward", "._sweep", "._pack_heads")
+STREAMING = ("._forward", "._backward", "._sweep", "._pack_heads", "._frozen_backward", "._score")
 
 
 def all_kernels():
@@ -36,8 +36,7 @@ def test_every_kernel_is_launched(monkeypatch):
         launch(kernel, programs, *arguments, **constants)
 
     monkeypatch.setattr(Kernel, "__call__", record)
-    offline_compiler.run_ops(DEVICE, HALF)
-    offline_compiler.run_optimizers(DEVICE)
+    offline_compiler.run_everything(DEVICE, HALF)
     assert launched == all_kernels()
 
 

@@ -1,6 +1,6 @@
 """Fused GPU kernels for training in PyTorch."""
 
-from torchweld import functional, nn, optim
+from torchweld import functional, nn, optim, sparsity
 from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._capture import CapturedStep
@@ -15,4 +15,5 @@ __all__ = [
     "functional",
     "nn",
     "optim",
+    "sparsity",
 ]

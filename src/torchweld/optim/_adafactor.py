@@ -66,6 +66,7 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
     """
 
     _needs_row_major = True
+    _masks_in_its_pass = False
 
     def __init__(
         self,

@@ -39,6 +39,7 @@ class LARC(FusedOptimizer):
         max_grad_norm: Clip the gradients' global norm first.
     """
 
+    _masks_in_its_pass = False
     optimizer: Optimizer
     trust_coefficient: float
     clip: bool

@@ -111,6 +111,7 @@ class Bucket:
         treated = grad == "grad"
         sweep = Sweep(
             rule, flags, columns[target], columns.get(flags.precision or ""), columns[grad],
+            columns["mask"] if flags.masked else None,
             tuple(columns[name] for name in state),
             tuple(part._replace(column=columns[part.column]) for part in spread),
             tuple(columns[name] for name in scalars), sums, self._places,
@@ -129,7 +130,9 @@ def _is_dense(tensor: Tensor) -> bool:
 def _fits_kernels(member: Member, row_major: bool) -> bool:
     tensors = [local(tensor) for tensor in member.tensors.values()]
     target = tensors[0]
-    if not use_kernels(target) or any(tensor.dtype not in (*KERNEL_DTYPES, torch.int16) for tensor in tensors):
+    if not use_kernels(target) or any(
+        tensor.dtype not in (*KERNEL_DTYPES, torch.int16, torch.bool) for tensor in tensors
+    ):
         return False
     if any(map(Tensor.is_neg, tensors)):
         return False

@@ -41,7 +41,8 @@ class Column:
         self.device = tensors[0].device
         self.sizes = list(map(Tensor.numel, tensors)) if sizes is None else sizes
         # Viewed as the tensors' dtype, the table tells the kernel what its addresses point to.
-        self.addresses = tables.integers(list(map(Tensor.data_ptr, tensors)), self.device).view(tensors[0].dtype)
+        dtype = torch.int8 if tensors[0].dtype == torch.bool else tensors[0].dtype
+        self.addresses = tables.integers(list(map(Tensor.data_ptr, tensors)), self.device).view(dtype)
 
     @functools.cached_property
     def chunks(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,8 +110,11 @@ def _visit(
     weight = tl.load(pointers[0], mask=mask)
     p = join_weight(weight, tl.load(pointers[1], mask=mask), ON)
     g = treat(tl.load(pointers[2], mask=mask).to(tl.float32), unscale, clip, ON)
+    if ON.masked:
+        kept = tl.load(pointers[len(pointers) - 1], mask=mask) != 0
+        p, g = tl.where(kept, p, 0.0), tl.where(kept, g, 0.0)
     state: tl.tuple = ()
-    for index in tl.static_range(3, len(pointers)):
+    for index in tl.static_range(3, len(pointers) - ON.masked):
         state = state + (tl.load(pointers[index], mask=mask).to(tl.float32),)
     for index in tl.static_range(len(spread)):
         source, span, period = spread[index]
@@ -119,6 +123,8 @@ def _visit(
 
     result, new_state = RULE(p, g, state, t, h, ON)
 
+    if ON.masked and TERMS == 0:
+        result = tl.where(kept, result, 0.0)
     for index in tl.static_range(len(new_state)):
         if ON.stochastic_state:
             moment = stochastic(new_state[index], pointers[3 + index].dtype.element_ty, seed, start, 1 + index)
@@ -238,7 +244,8 @@ def run(sweep: Sweep) -> Tensor | None:
     target: Column = sweep.target
     device, terms = target.device, sweep.terms
     owners, firsts, sizes = target.chunks
-    columns = tuple(part.addresses for part in (target, sweep.low_bits or target, sweep.grad, *sweep.state))
+    parts = target, sweep.low_bits or target, sweep.grad, *sweep.state, sweep.mask
+    columns = tuple(part.addresses for part in parts if part is not None)
     spread = tuple(
         (source.addresses, tables.integers(spans, device), tables.integers(periods, device))
         for source, spans, periods in sweep.spread

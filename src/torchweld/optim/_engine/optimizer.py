@@ -13,6 +13,7 @@ from torchweld._core.backend import requested_backend
 from torchweld._core.checks import check_choice
 from torchweld.optim._engine import state as states
 from torchweld.optim._engine.bucket import Bucket, Controls, Member, sort_into_buckets, total
+from torchweld.optim._engine.masking import Masks
 from torchweld.optim._engine.plan import Plan
 from torchweld.optim._engine.rule import PRECISIONS, Flags, square_gradient
 from torchweld.optim._engine.settings import Group, Number, Settings
@@ -68,6 +69,8 @@ class FusedOptimizer(Optimizer):
     _step_supports_amp_scaling = True
     _takes_sparse_gradients: ClassVar[bool] = False
     _needs_row_major: ClassVar[bool] = False
+    _masks_in_its_pass: ClassVar[bool] = True
+    _attached_masks: Sequence[Masks] = ()
     _decay_is_external = False  # Set by LARC, which folds the decay into the gradients.
     _finds_overflow = False  # Set by our GradScaler in place of its own pass over the gradients.
     _skipped: Tensor | None = None
@@ -169,7 +172,8 @@ class FusedOptimizer(Optimizer):
         if not params:
             return
         flags = [self._group_flags(group) for group in self.param_groups]
-        structure = flags, present, [len(group["params"]) for group in self.param_groups], requested_backend()
+        sizes = [len(group["params"]) for group in self.param_groups]
+        structure = flags, present, sizes, [masks.version for masks in self._attached_masks], requested_backend()
         buckets = self._plan.reuse(params, grads, self.state, structure)
         if buckets is None:
             grads = self._conform(params, grads)
@@ -244,6 +248,9 @@ class FusedOptimizer(Optimizer):
         stochastic_state = precision is not None or group["state_dtype"] is not None
         flags = {**flags, "precision": precision, "stochastic_state": stochastic_state}
         del flags["state_dtype"]
+        for masks in self._attached_masks if self._masks_in_its_pass else ():
+            if param in masks:
+                tensors["mask"], flags["masked"] = masks.of(param), True
         return Member(slot, {"target": param, "grad": grad, **tensors}, extras, Flags(**flags))
 
     def _control(self, controls: Controls, buckets: Sequence[Bucket], limit: float | None) -> None:
@@ -266,4 +273,4 @@ class FusedOptimizer(Optimizer):
 
 def _reading(bucket: Bucket) -> Flags:
     """The flags that bear on a gradient's norm, so that one compiled kernel serves every optimizer."""
-    return Flags(saturate=bucket.flags.saturate, zero_nonfinite=bucket.flags.zero_nonfinite)
+    return Flags(**{name: getattr(bucket.flags, name) for name in ("saturate", "zero_nonfinite", "masked")})

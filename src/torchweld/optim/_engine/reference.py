@@ -57,6 +57,9 @@ def _visit(sweep: Sweep, index: int) -> Tensor | None:
     low_bits = None if sweep.low_bits is None else sweep.low_bits[index]
     p = join_weight(weight, low_bits, flags.precision)
     g = _gradient(sweep.grad[index], flags, sweep.unscale, sweep.clip).reshape(p.shape)
+    mask = None if sweep.mask is None else sweep.mask[index]
+    if mask is not None:
+        p, g = p.where(mask, 0.0), g.where(mask, 0.0)
     state = [upcast(part[index]) for part in sweep.state]
     for source, spans, periods in sweep.spread:
         element = torch.arange(p.numel(), device=p.device).view(p.shape)
@@ -67,6 +70,8 @@ def _visit(sweep: Sweep, index: int) -> Tensor | None:
 
     result, new_state = sweep.rule(p, g, tuple(state), tuple(t), h, flags)
 
+    if mask is not None and not sweep.terms:
+        result = result.where(mask, 0.0)
     seed = t[0].long() + (identity << 32) if flags.stochastic_state and sweep.scalars else None
     writes = [
         (part[index], _round(moment, part[index].dtype, seed, stream))

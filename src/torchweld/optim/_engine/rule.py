@@ -26,6 +26,7 @@ class Flags:
 
     precision: str | None = None
     stochastic_state = False
+    masked = False
     maximize = False
     zero_nonfinite = False
     saturate: float | None = None
@@ -83,6 +84,7 @@ class Sweep(NamedTuple):
     target: Any
     low_bits: Any  # The master or the remainder; None unless `flags.precision` has one.
     grad: Any
+    mask: Any  # Where it is False, the target and the gradient count as zero. None unless `flags.masked`.
     state: tuple[Any, ...]
     spread: tuple[Spread, ...]  # Read-only, and appended to `state`.
     scalars: tuple[Any, ...]  # Columns of one-element tensors. The first is the step count, if rounding is stochastic.

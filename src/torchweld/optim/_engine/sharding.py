@@ -47,6 +47,19 @@ def placed_like(tensor: Any, like: Any) -> Tensor:
     return tensor
 
 
+def gathered(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def sharded_like(whole: Tensor, like: Any) -> Tensor:
+    """This rank's part of a tensor that every rank has."""
+    if not is_sharded(like):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
 def filled(like: Any, shape: Sequence[int], reduced: int, value: float, dtype: torch.dtype) -> Tensor:
     """New state for the parameter `like`. It is split as the parameter is, except along the axis `reduced`."""
     if len(shape) == 0 or not is_sharded(like):

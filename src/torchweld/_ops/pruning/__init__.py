@@ -1,0 +1,1 @@
+"""2:4 masks, and the magnitude that they keep."""

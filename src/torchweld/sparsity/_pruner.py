@@ -1,0 +1,118 @@
+"""Keeps a model's weights 2:4 sparse through training."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchweld._core.checks import check_choice
+from torchweld.optim._engine.masking import Masks, attach_masks, zero_masked_
+from torchweld.optim._engine.sharding import gathered, sharded_like
+from torchweld.sparsity._masks import PATTERNS, Select, chosen_weights, mask_2_4
+
+
+class Pruner:
+    """Holds the 2:4 masks of one model. The model's modules and `state_dict` keys stay as they are.
+
+    Args:
+        pattern: As `mask_2_4`'s.
+        select: Given the name and the weight of each linear, convolution and attention layer, whether to prune it. By
+            default those that sparse tensor cores take: outputs in eights, and inputs in sixteens.
+        keep_pruned: Keep the removed values on the CPU, so that `restore` and a later `prune` can use them.
+
+    Attributes:
+        names: The weights that it prunes.
+    """
+
+    def __init__(
+        self, model: nn.Module, pattern: str = "1d", *, select: Select | None = None, keep_pruned: bool = False
+    ) -> None:
+        check_choice("pattern", pattern, PATTERNS)
+        self.names = tuple(chosen_weights(model, select, pattern))
+        if not self.names:
+            raise ValueError("the model has no weight to prune; `select` chooses which are")
+        self._model, self._pattern, self._keeps_pruned = model, pattern, keep_pruned
+        self._masks, self._pruned = Masks(), dict[str, Tensor]()
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: self._model.get_parameter(name) for name in self.names}
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """By name, True where a weight is kept. Empty while the model is dense."""
+        return {name: self._masks.of(weight) for name, weight in self._weights().items() if weight in self._masks}
+
+    def _impose(self, masks: dict[str, Tensor]) -> None:
+        weights = self._weights()
+        self._masks.replace({weights[name]: sharded_like(mask, weights[name]) for name, mask in masks.items()})
+        zero_masked_([weights[name] for name in masks], list(self.masks.values()))
+
+    @torch.no_grad()
+    def prune(self) -> None:
+        """Chooses the masks from the weights' magnitudes, and zeroes the rest."""
+        self._bring_back()
+        masks = {}
+        for name, weight in self._weights().items():
+            whole = gathered(weight)
+            masks[name] = mask_2_4(whole, self._pattern)
+            if self._keeps_pruned:
+                self._pruned[name] = whole[~masks[name]].cpu()
+        self._impose(masks)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Lets every weight train again. With `keep_pruned`, the removed values come back."""
+        self._bring_back()
+        self._masks.replace({})
+
+    def _bring_back(self) -> None:
+        masks, weights = self.masks, self._weights()
+        for name, values in self._pruned.items():
+            whole = gathered(weights[name])
+            weights[name].copy_(
+                sharded_like(whole.masked_scatter(~gathered(masks[name]), values.to(whole)), weights[name])
+            )
+        self._pruned = {}
+
+    def attach(self, optimizer: Optimizer) -> None:
+        """While there are masks, each step ignores the pruned weights' gradients and leaves those weights at zero.
+
+        Our optimizers do that inside their pass. Others, and Adafactor and LARC, get a hook on each side of the step.
+        """
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+        attach_masks(optimizer, self._masks)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"masks": {name: gathered(mask) for name, mask in self.masks.items()}, "pruned": dict(self._pruned)}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the masks, and zeroes the weights under them."""
+        masks, pruned = state_dict["masks"], state_dict["pruned"]
+        shapes = {name: weight.shape for name, weight in self._weights().items()}
+        for name in sorted({*shapes, *masks}) if masks else ():
+            if name not in masks or masks[name].shape != shapes.get(name) or masks[name].dtype != torch.bool:
+                raise ValueError(
+                    f"the state's masks must be booleans that match the pruned weights, but {name} differs"
+                )
+        self._impose(masks)
+        self._pruned = {name: values.cpu() for name, values in pruned.items()}
+
+    @torch.no_grad()
+    def export(self) -> dict[str, Tensor]:
+        """The pruned linear layers' weights as torch's semi-structured tensors, by name.
+
+        They need sparse tensor cores, and sizes and a dtype that torch's format takes. Torch has no sparse convolution.
+        """
+        if not self.masks:
+            raise RuntimeError("call prune before export")
+        exported: dict[str, Tensor] = {}
+        for name, weight in self._weights().items():
+            if isinstance(self._model.get_submodule(name.rpartition(".")[0]), nn.Linear):
+                try:
+                    exported[name] = torch.sparse.to_sparse_semi_structured(gathered(weight).detach().contiguous())
+                except RuntimeError as error:
+                    raise ValueError(f"{name} cannot be exported: {error}") from error
+        return exported
