@@ -8,12 +8,6 @@ from support import DEVICE, channels_last, randn, saved_tensors, with_gradients
 from torchweld import functional, nn
 
 
-@pytest.fixture(autouse=True)
-def _exact_convolutions():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 @pytest.mark.parametrize("activation", ["relu", "identity"])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 @pytest.mark.parametrize("given", ["bias", "scale bias", "bias mask", "residual", "scale bias residual mask"])

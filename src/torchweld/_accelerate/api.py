@@ -7,14 +7,21 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from torchweld._accelerate import attention, blocks, loss, norms, probe, torch_layers
+from torchweld._accelerate import attention, blocks, channel_norms, loss, norm_blocks, norms, probe, torch_layers
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._accelerate.swap import Fusion, Unfit, fusion_of, own_class, swap, unswap
 
 _SKIPPED = "_torchweld_skipped"
 _Model = TypeVar("_Model", bound=Module)
 _Rule = Callable[[Module], Fusion | None]
-_RULES: tuple[_Rule, ...] = (norms.match, torch_layers.match, blocks.match, attention.match)
+_RULES: tuple[_Rule, ...] = (
+    channel_norms.match,
+    norms.match,
+    torch_layers.match,
+    norm_blocks.match,
+    blocks.match,
+    attention.match,
+)
 
 
 def _check_model(model: Any) -> None:

@@ -66,7 +66,7 @@ def match(module: Any) -> Fusion | None:
     params = {name: param for name, param in module._parameters.items() if param is not None}
     if eps_name is None or "weight" not in params or params.keys() - {"weight", "bias"} or params["weight"].dim() != 1:
         return None
-    if module._modules or module._buffers or isinstance(module, torch.nn.GroupNorm):
+    if module._modules or module._buffers:
         return None
     if not isinstance(getattr(module, "bias", None), Tensor | None):
         return None

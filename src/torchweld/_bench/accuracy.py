@@ -58,3 +58,15 @@ def check_case(
             raise AssertionError(f"{name} of {case.name} is {result.dtype}, not {plain[name].dtype}")
         check_error(f"{name} of {case.name}", result, plain[name], exact[name])
     return results
+
+
+def check_model_gradients(ours: Any, plain: Any, exact: Any) -> None:
+    """Against an fp32 model's, our gradients may be twice as far off as the plain model's."""
+    errors = [
+        torch.stack(
+            [torch.dist(a.grad.float(), b.grad) for a, b in zip(model.parameters(), exact.parameters(), strict=True)]
+        ).norm()
+        for model in (ours, plain)
+    ]
+    if not errors[0] <= 2 * errors[1]:
+        raise AssertionError(f"the gradients' error is {errors[0]:.3g}; the plain model's is {errors[1]:.3g}")

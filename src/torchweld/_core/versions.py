@@ -34,3 +34,8 @@ def gpu_autocast_upcasts(aten_op: str) -> bool:
 def matmul_takes_tf32() -> bool:
     """Whether torch's own fp32 products use TF32. The older flags raise once the newer ones have been set."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pack and unpack hooks, such as activation checkpointing's; None if there are none."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)

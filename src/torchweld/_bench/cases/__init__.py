@@ -10,6 +10,7 @@ from torchweld._bench.cases import (
     norm,
     optimizers,
     pointwise,
+    resnet,
     rotary,
     softmax,
     speech,
@@ -20,5 +21,7 @@ from torchweld._bench.cases import (
 _OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision, conv, indexing, speech)
 CASES = {case.name: case for family in _OPS for case in family.CASES}
 BENCHMARKS = {
-    benchmark.name: benchmark for family in (optimizers, *_OPS, training_steps) for benchmark in family.BENCHMARKS
+    benchmark.name: benchmark
+    for family in (optimizers, *_OPS, training_steps, resnet)
+    for benchmark in family.BENCHMARKS
 }

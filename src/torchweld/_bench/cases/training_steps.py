@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchweld import optim
 from torchweld._accelerate.api import accelerate
+from torchweld._bench.accuracy import check_model_gradients
 from torchweld._bench.benchmark import OURS, Benchmark, Run, installed
 
 
@@ -116,7 +117,7 @@ def _accelerate(model: Any) -> Any:
 
 
 def _check(recipe: _Recipe, device: torch.device) -> None:
-    """Two layers with no dropout: against fp32, our gradients may be twice as far off as the plain model's."""
+    """Two layers, with no dropout."""
     with device:
         plain = recipe.build(2).train()
         inputs = {name: value[:2] for name, value in recipe.inputs(plain).items()}
@@ -127,14 +128,7 @@ def _check(recipe: _Recipe, device: torch.device) -> None:
     recipe.backward(ours, inputs)
     recipe.backward(plain, inputs)
     dataclasses.replace(recipe, autocast=False).backward(exact, inputs)
-    errors = [
-        torch.stack(
-            [torch.dist(a.grad.float(), b.grad) for a, b in zip(model.parameters(), exact.parameters(), strict=True)]
-        ).norm()
-        for model in (ours, plain)
-    ]
-    if not errors[0] <= 2 * errors[1]:
-        raise AssertionError(f"the gradients' error is {errors[0]:.3g}; the plain model's is {errors[1]:.3g}")
+    check_model_gradients(ours, plain, exact)
 
 
 def _benchmark(name: str, work: str, recipe: _Recipe, peers: dict[str, Callable[[Any], Any]]) -> Benchmark:

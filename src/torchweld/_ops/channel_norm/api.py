@@ -140,23 +140,27 @@ class _Activated(torch.nn.Module):
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
+def run_batch_norm(norm: Any, input: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+    """The forward of any of torch's batch norm modules."""
+    norm._check_input_dim(input)
+    frozen = norm.training and not norm.track_running_stats
+    mean, variance = (None, None) if frozen else (norm.running_mean, norm.running_var)
+    seen = norm.num_batches_tracked if norm.training and not frozen else None
+    momentum = norm.momentum
+    if momentum is None:  # A plain average of all the batches. As in torch, reading the count syncs.
+        momentum = 0.0 if seen is None else 1 / (int(seen) + 1)
+    out = batch_norm(
+        input, mean, variance, norm.weight, norm.bias, norm.training or mean is None, momentum, norm.eps,
+        residual=residual, activation=activation,
+    )  # fmt: skip
+    if seen is not None:
+        seen.add_(1)
+    return out
+
+
 class _BatchNorm(_Activated):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        norm: Any = self
-        norm._check_input_dim(input)
-        frozen = self.training and not norm.track_running_stats
-        mean, variance = (None, None) if frozen else (norm.running_mean, norm.running_var)
-        seen = norm.num_batches_tracked if self.training and not frozen else None
-        momentum = norm.momentum
-        if momentum is None:  # A plain average of all the batches. As in torch, reading the count syncs.
-            momentum = 0.0 if seen is None else 1 / (int(seen) + 1)
-        out = batch_norm(
-            input, mean, variance, norm.weight, norm.bias, self.training or mean is None, momentum, norm.eps,
-            residual=residual, activation=self.activation,
-        )  # fmt: skip
-        if seen is not None:
-            seen.add_(1)
-        return out
+        return run_batch_norm(self, input, residual, self.activation)
 
 
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):  # type: ignore[misc]
