@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torchweld import optim, sparsity
+from torchweld import nn, optim, sparsity
 from torchweld._bench.accuracy import evaluate
 from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
@@ -88,10 +88,18 @@ def run_pruning(device, dtype):
     kept_sums(torch.ones(8, 16, device=device), torch.zeros(1, 4, dtype=torch.int32, device=device))
 
 
+def run_tables(device, dtype):
+    for build, mode in [(optim.RowwiseAdagrad, "mean"), (optim.SparseAdam, "sum")]:
+        tables = nn.EmbeddingTables([4, 9], 128, mode, device=device, dtype=dtype, hash_ids=True)
+        build(tables.parameters(), precision="stochastic", in_backward=True)
+        tables(torch.zeros(10, 2, dtype=torch.int64, device=device)).sum().backward()
+
+
 def run_everything(device, dtype):
     run_ops(device, dtype)
     run_optimizers(device)
     run_pruning(device, dtype)
+    run_tables(device, dtype)
 
 
 if __name__ == "__main__":

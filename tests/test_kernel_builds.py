@@ -12,7 +12,7 @@ import torchweld
 pytestmark = pytest.mark.kernels
 # sm_86 and sm_89 run what sm_80 does, with the least shared memory of any supported card.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-STREAMING = ("._forward", "._backward", "._sweep", "._pack_heads", "._frozen_backward", "._score")
+STREAMING = ("._forward", "._backward", "._sweep", "._pack_heads", "._frozen_backward", "._score", "._walk_spans")
 
 
 def all_kernels():

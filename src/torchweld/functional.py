@@ -4,9 +4,11 @@ from torchweld._ops.attention.api import varlen_attention
 from torchweld._ops.channel_norm.api import batch_norm, channel_affine, group_norm
 from torchweld._ops.conv.api import conv1d, conv2d, conv3d
 from torchweld._ops.dense.api import linear, mlp
+from torchweld._ops.embedding.api import embedding, embedding_bag
 from torchweld._ops.focal.api import sigmoid_focal_loss
 from torchweld._ops.gated.api import geglu, swiglu
 from torchweld._ops.index_mul.api import index_mul_2d
+from torchweld._ops.interaction.api import dot_interaction
 from torchweld._ops.joint.api import transducer_joint
 from torchweld._ops.joint_loss.api import joint_rnnt_loss
 from torchweld._ops.linear_loss.api import linear_cross_entropy
@@ -27,8 +29,11 @@ __all__ = [
     "conv2d",
     "conv3d",
     "cross_entropy",
+    "dot_interaction",
     "dropout",
     "dropout_add",
+    "embedding",
+    "embedding_bag",
     "geglu",
     "group_norm",
     "index_mul_2d",

@@ -4,8 +4,11 @@ from torchweld._ops.channel_norm.api import BatchNorm1d, BatchNorm2d, BatchNorm3
 from torchweld._ops.conv.api import Conv1d, Conv2d, Conv3d
 from torchweld._ops.conv.bottleneck import FrozenBottleneck
 from torchweld._ops.dense.api import MLP
+from torchweld._ops.embedding.api import Embedding, EmbeddingBag
+from torchweld._ops.embedding.tables import EmbeddingTables
 from torchweld._ops.focal.api import SigmoidFocalLoss
 from torchweld._ops.gated.api import GeGLU, SwiGLU
+from torchweld._ops.interaction.api import DotInteraction
 from torchweld._ops.joint.api import TransducerJoint
 from torchweld._ops.joint_loss.api import JointRNNTLoss
 from torchweld._ops.linear_loss.api import LinearCrossEntropyLoss
@@ -30,7 +33,11 @@ __all__ = [
     "Conv2d",
     "Conv3d",
     "CrossEntropyLoss",
+    "DotInteraction",
     "Dropout",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingTables",
     "FrozenBatchNorm2d",
     "FrozenBottleneck",
     "GeGLU",

@@ -70,6 +70,14 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def require(condition: Tensor, message: str, error: type[Exception] = ValueError) -> None:
+    """On the GPU, reading the condition would sync, so it becomes a device assert."""
+    if not condition.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(condition.all(), message)
+    elif not condition.all():
+        raise error(message)
+
+
 def check_cpu_indices(name: str, indices: Tensor, bound: int, ignored: int | None = None, lowest: int = 0) -> None:
     """Raises as torch does on the CPU. On the GPU, reading the indices would sync, so the kernel asserts instead."""
     if indices.is_cpu:

@@ -3,19 +3,13 @@
 import torch
 from torch import Tensor
 
-
-def _require(condition: Tensor, message: str) -> None:
-    """On the GPU, reading the condition would sync, so it becomes a device assert."""
-    if not condition.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(condition.all(), message)
-    elif not condition.all():
-        raise ValueError(message)
+from torchweld._core.checks import require
 
 
 def within(values: Tensor, low: int, high: int, message: str) -> Tensor:
     """As int64, and clamped so that no kernel strays before the assert stops it."""
     clamped = values.clamp(low, high).long()
-    _require(clamped == values, message)
+    require(clamped == values, message)
     return clamped
 
 
@@ -23,7 +17,7 @@ def packed_cells(rows: int, frames: Tensor, columns: Tensor, length: int, width:
     """Each packed row's place in the padded `[batch, length, width]` lattices; -1 for rows after the last sample."""
     sizes = frames * columns
     ends, row = sizes.cumsum(0), torch.arange(rows, device=frames.device)
-    _require(ends <= rows, "there must be a packed row for each pair of a frame and a count of labels")
+    require(ends <= rows, "there must be a packed row for each pair of a frame and a count of labels")
     if len(ends) == 0:
         return torch.full_like(row, -1)
     sample = torch.searchsorted(ends, row, right=True).clamp(max=len(ends) - 1)

@@ -11,6 +11,7 @@ from torchweld.optim._larc import LARC
 from torchweld.optim._novograd import NovoGrad
 from torchweld.optim._scaler import GradScaler
 from torchweld.optim._sgd import SGD
+from torchweld.optim._sparse import RowwiseAdagrad, SparseAdam, SparseSGD
 
 __all__ = [
     "EMA",
@@ -23,6 +24,9 @@ __all__ = [
     "AdamW",
     "GradScaler",
     "NovoGrad",
+    "RowwiseAdagrad",
+    "SparseAdam",
+    "SparseSGD",
     "clip_grad_norm_",
     "multi_tensor",
 ]

@@ -50,7 +50,7 @@ def rate(step: Any, h: Any, on: Any) -> Any:
     return lr
 
 
-def _adam(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def adam(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     m, v = moments(p, g, state, h, on)
     if on.amsgrad:
         peak = torch.maximum(state[2], v)
@@ -146,7 +146,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         return {**beta_numbers(group), "clip_sigmas": group["clip_sigmas"]}
 
     def _update(self, bucket: Bucket) -> None:
-        bucket.update(_adam, state=_moment_names(bucket.flags.amsgrad), scalars=["step"])
+        bucket.update(adam, state=_moment_names(bucket.flags.amsgrad), scalars=["step"])
 
 
 def _moment_names(amsgrad: bool) -> list[str]:

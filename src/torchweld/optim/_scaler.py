@@ -38,6 +38,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         fused = isinstance(optimizer, FusedOptimizer) and optimizer._step_supports_amp_scaling
+        fused = fused and getattr(optimizer, "_finds_overflow_itself", False)
         if not self._enabled or not fused or "closure" in kwargs:
             return super().step(optimizer, *args, **kwargs)
         record = self._per_optimizer_states[id(optimizer)]

@@ -13,14 +13,10 @@ from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_float, check_placed
 from torchweld.optim._engine.bucket import Bucket, Controls, Member, sort_into_buckets, total
-from torchweld.optim._engine.rule import absolute_gradient, square_gradient
+from torchweld.optim._engine.rule import absolute_gradient, square_gradient, take_gradient
 from torchweld.optim._engine.tables import integers
 
 __all__ = ["all_finite", "axpby", "copy_", "flatten", "norm", "norms", "scale", "unflatten"]
-
-
-def _take_input(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
-    return g, ()
 
 
 def _combine(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
@@ -63,7 +59,7 @@ def _scale(
     for bucket in buckets:
         gain = None if factor is None else _scalar(factor, bucket.device, bucket.dtype)
         bucket.controls = Controls(unscale=gain, skip=skip)
-        bucket.update(_take_input)
+        bucket.update(take_gradient)
     torch.autograd.graph.increment_version(out)
 
 

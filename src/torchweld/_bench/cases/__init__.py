@@ -10,6 +10,7 @@ from torchweld._bench.cases import (
     norm,
     optimizers,
     pointwise,
+    recommendation,
     resnet,
     rotary,
     softmax,
@@ -18,7 +19,7 @@ from torchweld._bench.cases import (
     vision,
 )
 
-_OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision, conv, indexing, speech)
+_OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision, conv, indexing, speech, recommendation)
 CASES = {case.name: case for family in _OPS for case in family.CASES}
 BENCHMARKS = {
     benchmark.name: benchmark

@@ -70,6 +70,7 @@ class FusedOptimizer(Optimizer):
     _takes_sparse_gradients: ClassVar[bool] = False
     _needs_row_major: ClassVar[bool] = False
     _masks_in_its_pass: ClassVar[bool] = True
+    _finds_overflow_itself: ClassVar[bool] = True
     _attached_masks: Sequence[Masks] = ()
     _decay_is_external = False  # Set by LARC, which folds the decay into the gradients.
     _finds_overflow = False  # Set by our GradScaler in place of its own pass over the gradients.

@@ -30,7 +30,7 @@ def _truncate(x: Tensor, carry: Tensor | int, dtype: torch.dtype) -> Tensor:
     return torch.where(x.isnan(), x, cut).to(dtype)
 
 
-def _round(x: Tensor, dtype: torch.dtype, seed: Tensor | None, stream: int) -> Tensor:
+def round_to(x: Tensor, dtype: torch.dtype, seed: Tensor | None, stream: int) -> Tensor:
     if seed is None or dtype.itemsize != 2:
         return x.to(dtype)
     return _truncate(x.float(), random_bits(seed, 1, x.numel(), stream).int().reshape(x.shape), dtype)
@@ -74,14 +74,14 @@ def _visit(sweep: Sweep, index: int) -> Tensor | None:
         result = result.where(mask, 0.0)
     seed = t[0].long() + (identity << 32) if flags.stochastic_state and sweep.scalars else None
     writes = [
-        (part[index], _round(moment, part[index].dtype, seed, stream))
+        (part[index], round_to(moment, part[index].dtype, seed, stream))
         for stream, (part, moment) in enumerate(zip(sweep.state, new_state, strict=False), 1)
     ]
     totals = None
     if sweep.terms:
         totals = torch.stack([terms.max() if sweep.largest and terms.numel() else terms.sum() for terms in result])
     elif low_bits is None:
-        writes.append((weight, _round(result, weight.dtype, seed if flags.precision else None, 0)))
+        writes.append((weight, round_to(result, weight.dtype, seed if flags.precision else None, 0)))
     elif flags.precision == "master":
         writes += [(weight, result.to(weight.dtype)), (low_bits, result)]
     else:

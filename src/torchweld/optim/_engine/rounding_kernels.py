@@ -48,6 +48,13 @@ def stochastic(x: tl.tensor, dtype: tl.constexpr, seed: tl.tensor, start: tl.ten
 
 
 @triton.jit
+def stochastic_rows(x: tl.tensor, dtype: tl.constexpr, seed: tl.tensor, first_counters: tl.tensor) -> tl.tensor:
+    """For a tile whose rows lie anywhere. Each row takes one counter for every eight columns."""
+    noise = random_bits(seed, first_counters + tl.arange(0, x.shape[1] // 8)[None, :], 0)
+    return _truncate(x, tl.reshape(noise, x.shape), dtype)
+
+
+@triton.jit
 def join_weight(weight: tl.tensor, low_bits: tl.tensor, ON: tl.constexpr) -> tl.tensor:
     """The fp32 weight. Where the 16-bit weight was changed from outside, that change wins."""
     wide = weight.to(tl.float32)

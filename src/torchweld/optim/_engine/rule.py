@@ -27,6 +27,7 @@ class Flags:
     precision: str | None = None
     stochastic_state = False
     masked = False
+    rowwise = False
     maximize = False
     zero_nonfinite = False
     saturate: float | None = None
@@ -109,6 +110,10 @@ def treat_gradient(g: Any, unscale: Any, clip: Any, on: Any) -> Any:
     if on.maximize:
         g = -g
     return g * clip
+
+
+def take_gradient(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+    return g, ()
 
 
 def square_gradient(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:

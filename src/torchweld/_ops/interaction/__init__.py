@@ -1,0 +1,1 @@
+"""The dot interaction of recommendation models."""

@@ -1,0 +1,1 @@
+"""The names and layouts of the libraries that torchweld replaces."""
