@@ -7,10 +7,8 @@ import time
 
 import pytest
 import torch
+from command_support import assert_one_line_error, invoke
 from support import DEVICE, run_python, user_environment
-from typer.testing import CliRunner
-
-from torchweld._cli.main import app
 
 TEXT = "".join(f"Line {index}: the quick brown fox says héllo.\n" for index in range(60))
 
@@ -22,10 +20,6 @@ def _as_a_user(monkeypatch, tmp_path, _fresh_state):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 def train(steps, *options, data="text.txt"):
     result = invoke(
         "train", "bert", "--size", "tiny", "--data", data, "--steps", steps, "--metrics", "log.jsonl", *options
@@ -33,12 +27,6 @@ def train(steps, *options, data="text.txt"):
     assert result.exit_code == 0, result.output
     with open("log.jsonl", encoding="utf-8") as log:
         return result.output, [json.loads(line) for line in log]
-
-
-def assert_one_line_error(result, message):
-    assert result.exit_code == 1
-    assert len(result.stderr.splitlines()) == 1
-    assert message in result.stderr
 
 
 def test_both_models_learn_together():

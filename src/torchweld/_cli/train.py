@@ -5,6 +5,7 @@ import json
 import os
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -15,7 +16,9 @@ from rich.table import Table
 
 from torchweld._cli.output import console, fail, say
 from torchweld._core.backend import use_kernels
-from torchweld._recipes.text import InputError, load_corpus
+from torchweld._recipes.bert import BertRecipe
+from torchweld._recipes.dlrm import DlrmRecipe
+from torchweld._recipes.recipe import InputError, Recipe
 from torchweld._recipes.training import Run
 
 app = typer.Typer(help="Train a model on torchweld's kernels.", no_args_is_help=True)
@@ -27,16 +30,58 @@ class SizeName(enum.StrEnum):
     large = "large"
 
 
+_Size = Annotated[SizeName | None, typer.Option(show_default="base on a GPU, else tiny")]
+_Baseline = Annotated[bool, typer.Option("--baseline", help="Also train the plain-torch twin.")]
+_Metrics = Annotated[Path | None, typer.Option(help="Write each step's loss here, as JSON lines.")]
+_Checkpoint = Annotated[Path | None, typer.Option(help="Save to this folder, and resume from it.")]
+
+
 @app.command()
 def bert(
     data: Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Python's manual")] = None,
-    size: Annotated[SizeName | None, typer.Option(show_default="base on a GPU, else tiny")] = None,
+    size: _Size = None,
     steps: Annotated[int | None, typer.Option(min=1, show_default="300 for tiny, else 1000")] = None,
-    baseline: Annotated[bool, typer.Option("--baseline", help="Also train the plain-torch twin.")] = False,
-    metrics: Annotated[Path | None, typer.Option(help="Write each step's loss here, as JSON lines.")] = None,
-    checkpoint: Annotated[Path | None, typer.Option(help="Save to this folder, and resume from it.")] = None,
+    baseline: _Baseline = False,
+    metrics: _Metrics = None,
+    checkpoint: _Checkpoint = None,
 ) -> None:
     """Train a masked language model on a text, with bytes as tokens."""
+    _run(lambda name, device: BertRecipe(data, name, device), data, size, steps, baseline, metrics, checkpoint)
+
+
+@app.command()
+def dlrm(
+    data: Annotated[Path | None, typer.Option(help="A Criteo file or folder.", show_default="synthetic")] = None,
+    size: _Size = None,
+    steps: Annotated[int | None, typer.Option(min=1, show_default="600 for tiny, else 2000")] = None,
+    baseline: _Baseline = False,
+    metrics: _Metrics = None,
+    checkpoint: _Checkpoint = None,
+    table_rows: Annotated[
+        int | None, typer.Option(min=1, help="The most rows of a table.", show_default="by size")
+    ] = None,
+) -> None:
+    """Train NVIDIA's DLRM to predict clicks."""
+    _run(
+        lambda name, device: DlrmRecipe(data, name, table_rows, device),
+        data,
+        size,
+        steps,
+        baseline,
+        metrics,
+        checkpoint,
+    )
+
+
+def _run(
+    make_recipe: Callable[[str, torch.device], Recipe],
+    data: Path | None,
+    size: SizeName | None,
+    steps: int | None,
+    baseline: bool,
+    metrics: Path | None,
+    checkpoint: Path | None,
+) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     size = size or (SizeName.base if device.type == "cuda" else SizeName.tiny)
     try:
@@ -44,23 +89,29 @@ def bert(
     except (ValueError, RuntimeError) as error:
         fail(error)
     try:
-        corpus = load_corpus(data, device)
-        if data and metrics and metrics.exists() and metrics.samefile(data):
-            raise InputError(f"--metrics would overwrite the data in {data}")
-        run = Run(corpus, size.value, baseline, checkpoint)
+        recipe = make_recipe(size.value, device)
+        if data and metrics and metrics.exists() and _is_data(metrics, data):
+            raise InputError(f"--metrics would overwrite the data in {metrics}")
+        run = Run(recipe, baseline, checkpoint)
         place = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU (no GPU found)"
-        say(f"Training BERT-{size} on {len(corpus.train):,} bytes of text. Running {path} on {place}.")
+        say(f"Training {recipe.title}. Running {path} on {place}.")
         if run.step:
             say(f"Resuming after step {run.step}.")
         with open(metrics or os.devnull, "w", encoding="utf-8") as log:
-            _train(run, steps or run.size.steps, log)
+            _train(run, steps or recipe.steps, log)
     except InputError as error:
         fail(error)
     except OSError as error:
         fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
     except torch.OutOfMemoryError:
-        fail(f"BERT-{size} does not fit in the GPU's free memory; try a smaller --size")
+        fail(f"the {size} model does not fit in the GPU's free memory; try a smaller --size")
     _summarize(run)
+
+
+def _is_data(file: Path, data: Path) -> bool:
+    """Anything in a folder of data may be part of it, except an earlier run's metrics."""
+    folder = data.parent if data.suffix in (".yaml", ".yml") else data
+    return file.samefile(data) or (file.resolve().is_relative_to(folder.resolve()) and file.suffix != ".jsonl")
 
 
 def _log_steps(run: Run, steps: range, log: TextIO) -> None:
@@ -79,26 +130,31 @@ def _train(run: Run, steps: int, log: TextIO) -> None:
         task = progress.add_task("", total=max(steps, run.step), completed=run.step)
         for stretch in run.train(steps):
             _log_steps(run, stretch, log)
-            status = f"loss {statistics.fmean(ours.losses[-10:]):.3f}  {ours.tokens_per_second:,.0f} tokens/s"
+            status = f"loss {statistics.fmean(ours.losses[-10:]):.3f}  {ours.units_per_second:,.0f} {run.recipe.unit}/s"
             progress.update(task, completed=run.step, description=status)
 
 
 def _summarize(run: Run) -> None:
     on_gpu = run.device.type == "cuda"
-    table = Table("", "first loss", "last loss", "held-out loss", "tokens/s", *["peak memory"] * on_gpu, box=None)
+    batches = run.recipe.held_out()
+    held_out = {name: track.learner.evaluate(batches) for name, track in run.tracks.items()}
+    headings = [f"held-out {figure}" for figure in held_out["torchweld"]] + [f"{run.recipe.unit}/s"]
+    table = Table("", "first loss", "last loss", *headings, *["peak memory"] * on_gpu, box=None)
     for name, track in run.tracks.items():
-        losses = track.losses[0], statistics.fmean(track.losses[-10:]), run.held_out_loss(track)
+        losses = track.losses[0], statistics.fmean(track.losses[-10:]), *held_out[name].values()
         figures = [
             *(f"{loss:.3f}" for loss in losses),
-            f"{track.tokens_per_second:,.0f}" if track.timed_tokens else "-",
+            f"{track.units_per_second:,.0f}" if track.timed_units else "-",
         ]
         table.add_row(name, *figures, *[f"{track.peak_gpu_bytes / 2**30:.2f} GiB"] * on_gpu)
     console.print(table)
+    if run.data_seconds > 1:
+        say(f"the speeds leave out {run.data_seconds:.0f} s of waiting for data")
     if not on_gpu and sys.platform != "win32":
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         say(f"peak memory of this process: {peak / 2**30:.2f} GiB")
-    speeds = [track.tokens_per_second for track in run.tracks.values()]
+    speeds = [track.units_per_second for track in run.tracks.values()]
     if len(speeds) == 2 and all(speeds):
         say(f"speed-up over plain torch: {speeds[0] / speeds[1]:.2f}x")

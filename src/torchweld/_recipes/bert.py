@@ -1,12 +1,16 @@
 """A pre-norm BERT over bytes, built from our modules or from torch's. The two have the same state dict."""
 
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchweld import nn, optim
-from torchweld._recipes.text import VOCABULARY, Batch
+from torchweld._recipes.recipe import Learner
+from torchweld._recipes.text import VOCABULARY, Batch, load_corpus, sample_batch
 
 
 class Size(NamedTuple):
@@ -26,6 +30,7 @@ SIZES = {
     "large": Size(layers=24, width=1024, heads=16, batch=128, length=128, dropout=0.1, peak_lr=2e-4, steps=1000),
 }
 _WARMUP_STEPS = 100
+_HELD_OUT_BATCHES = 16
 
 
 def learning_rate(size: Size, step: int) -> float:
@@ -64,9 +69,7 @@ class Bert(torch.nn.Module):
         return self.loss(self.head(self.norm(hidden.flatten(0, 1).index_select(0, batch.positions))), batch.labels)
 
 
-class Learner:
-    """A model with its optimizer. With `fused` False it is plain torch, at torch's fastest ordinary settings."""
-
+class BertLearner(Learner):
     def __init__(self, size: Size, fused: bool, device: torch.device) -> None:
         torch.manual_seed(0)
         self.size, self.fused, self.device = size, fused, device
@@ -77,6 +80,7 @@ class Learner:
             if fused
             else torch.optim.AdamW(params, betas=betas, fused=True)
         )
+        self.trainers = [self.optimizer]
 
     def _loss(self, batch: Batch) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
@@ -94,12 +98,29 @@ class Learner:
         return loss.detach()
 
     @torch.no_grad()
-    def evaluate(self, batches: list[Batch]) -> float:
+    def evaluate(self, batches: list[Batch]) -> dict[str, float]:
         self.model.eval()
         loss = torch.stack([self._loss(batch) for batch in batches]).mean().item()
         self.model.train()
-        return loss
+        return {"loss": loss}
 
-    def resident_bytes(self) -> int:
-        state = [value for entry in self.optimizer.state.values() for value in entry.values()]
-        return sum(tensor.nbytes for tensor in [*self.model.parameters(), *state])
+
+class BertRecipe:
+    unit = "tokens"
+
+    def __init__(self, data: Path | None, size: str, device: torch.device) -> None:
+        self.corpus, self.size, self.device = load_corpus(data, device), SIZES[size], device
+        self.title = f"BERT-{size} on {len(self.corpus.train):,} bytes of text"
+        self.settings: dict[str, Any] = {"recipe": "bert", "--data": self.corpus.digest, "--size": size}
+        self.steps, self.units_per_step = self.size.steps, self.size.batch * self.size.length
+
+    def learner(self, fused: bool) -> Learner:
+        return BertLearner(self.size, fused, self.device)
+
+    def batches(self, first_step: int) -> Iterator[Batch]:
+        for step in itertools.count(first_step):
+            yield sample_batch(self.corpus.train, self.size.batch, self.size.length, step)
+
+    def held_out(self) -> list[Batch]:
+        shape = self.size.batch, self.size.length
+        return [sample_batch(self.corpus.held_out, *shape, seed) for seed in range(_HELD_OUT_BATCHES)]

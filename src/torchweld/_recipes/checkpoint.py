@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchweld._recipes.text import InputError
+from torchweld._recipes.recipe import InputError
 
 FORMAT = 1
 
@@ -34,6 +34,6 @@ def load(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise InputError(f"{path} is not a checkpoint that this version of torchweld wrote")
     for name, value in settings.items():
-        if contents["settings"][name] != value:
+        if contents["settings"].get(name) != value:
             raise InputError(f"{path} comes from a run with another {name}; use the same, or another --checkpoint")
     return contents

@@ -7,14 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchweld._recipes.recipe import InputError
+
 MASK_TOKEN = 256
 VOCABULARY = 264  # The bytes and the mask, padded to a multiple of 8 for the matrix product.
 MASKED_SHARE = 0.15
 FEWEST_BYTES, MOST_BYTES = 100, 2**30
-
-
-class InputError(Exception):
-    """Something that the user gave cannot be used. The message is one line that says why."""
 
 
 class Batch(NamedTuple):

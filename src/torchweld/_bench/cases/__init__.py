@@ -4,6 +4,7 @@ from torchweld._bench.cases import (
     attention,
     conv,
     dense,
+    dlrm,
     indexing,
     layer,
     loss,
@@ -23,6 +24,6 @@ _OPS = (norm, pointwise, loss, softmax, rotary, dense, attention, layer, vision,
 CASES = {case.name: case for family in _OPS for case in family.CASES}
 BENCHMARKS = {
     benchmark.name: benchmark
-    for family in (optimizers, *_OPS, training_steps, resnet)
+    for family in (optimizers, *_OPS, training_steps, resnet, dlrm)
     for benchmark in family.BENCHMARKS
 }

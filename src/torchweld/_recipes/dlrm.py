@@ -1,0 +1,162 @@
+"""NVIDIA's DLRM, built from our modules or from torch's. The two have the same state dict."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld import functional, nn, optim
+from torchweld._recipes.clicks import Clicks, ClickSource, SyntheticClicks, digest
+from torchweld._recipes.recipe import InputError, Learner
+
+
+class Size(NamedTuple):
+    table_rows: int
+    bottom: tuple[int, ...]  # It ends at the tables' width.
+    top: tuple[int, ...]
+    batch: int
+    peak_lr: float
+    warmup_steps: int
+    steps: int
+    held_out: int
+
+
+_NVIDIA = Size(100_000, (512, 256, 128), (1024, 1024, 512, 256), 65536, 24.0, 8000, 2000, 2**18)
+SIZES = {
+    "tiny": Size(1000, (32, 16), (64, 32), batch=512, peak_lr=0.5, warmup_steps=20, steps=600, held_out=2**13),
+    "base": _NVIDIA,
+    "large": _NVIDIA._replace(table_rows=1_000_000),
+}
+_DECAY_START, _DECAY_END = 48_000, 72_000
+
+
+def learning_rate(size: Size, step: int) -> float:
+    decay = max(_DECAY_END - step, 0) / (_DECAY_END - _DECAY_START)
+    return size.peak_lr * min(step / size.warmup_steps, 1.0, decay**2)
+
+
+class Dlrm(torch.nn.Module):
+    def __init__(self, size: Size, numbers: int, tables: Sequence[int], out_dtype: torch.dtype) -> None:
+        super().__init__()
+        self.embeddings = nn.EmbeddingTables(tables, size.bottom[-1], hash_ids=True, out_dtype=out_dtype)
+        self.bottom = nn.MLP([numbers, *size.bottom], activate_last=True)
+        self.top = nn.MLP([nn.DotInteraction().out_features(len(tables) + 1, size.bottom[-1]), *size.top, 1])
+        for layer in [*self.bottom.layers, *self.top.layers[:-1]]:
+            torch.nn.init.xavier_normal_(layer.get_parameter("weight"))
+            bias = layer.get_parameter("bias")
+            torch.nn.init.normal_(bias, std=len(bias) ** -0.5)
+
+    def forward(self, numbers: Tensor, ids: Tensor) -> Tensor:
+        return self.top(functional.dot_interaction(self.embeddings(ids), dense=self.bottom(numbers)))[:, 0]
+
+
+class PlainDlrm(Dlrm):
+    """It only keeps its weights in our modules."""
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        starts = self.embeddings.starts
+        return F.embedding(ids % starts.diff() + starts[:-1], self.embeddings.weight, sparse=True)
+
+    def dense_part(self, numbers: Tensor, features: Tensor) -> Tensor:
+        for layer in self.bottom.layers:
+            numbers = F.relu(layer(numbers))
+        vectors = torch.cat([numbers[:, None], features.to(numbers.dtype)], 1)
+        rows, columns = torch.tril_indices(vectors.shape[1], vectors.shape[1], -1, device=vectors.device)
+        padding = numbers.new_zeros(len(numbers), -(numbers.shape[1] + len(rows)) % 8)
+        hidden = torch.cat([numbers, torch.bmm(vectors, vectors.mT)[:, rows, columns], padding], 1)
+        *layers, last = self.top.layers
+        for layer in layers:
+            hidden = F.relu(layer(hidden))
+        return last(hidden)[:, 0]
+
+    def forward(self, numbers: Tensor, ids: Tensor) -> Tensor:
+        return self.dense_part(numbers, self.look_up(ids))
+
+
+def area_under_curve(scores: Tensor, labels: Tensor) -> float:
+    """The chance that a click scores above a non-click, with ties as a half. NaN if there is only one kind."""
+    clicks, others = scores[labels == 1], scores[labels == 0].sort().values
+    below = torch.searchsorted(others, clicks) + torch.searchsorted(others, clicks, right=True)
+    return (below.sum().double() / (2 * len(clicks) * len(others))).item()
+
+
+class DlrmLearner(Learner):
+    def __init__(self, size: Size, numbers: int, tables: Sequence[int], fused: bool, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.size, self.device, self.mixed = size, device, device.type == "cuda"
+        with device:
+            model = (Dlrm if fused else PlainDlrm)(
+                size, numbers, tables, torch.float16 if self.mixed else torch.float32
+            )
+        self.model, layers = model, [*model.bottom.parameters(), *model.top.parameters()]
+        self.scaler = (optim.GradScaler if fused else torch.amp.GradScaler)(device.type, 1024.0, enabled=self.mixed)
+        self.optimizers: list[Any] = [
+            torch.optim.SGD(layers, fused=True),
+            torch.optim.SGD(model.embeddings.parameters()),
+        ]
+        if fused:
+            sparse = optim.SparseSGD(model.embeddings.parameters(), in_backward=True, grad_scaler=self.scaler)
+            self.optimizers = [optim.SGD(layers), sparse]
+        self.trainers = [*self.optimizers, self.scaler]
+
+    def _logits(self, batch: Clicks) -> Tensor:
+        with torch.autocast(self.device.type, torch.float16, enabled=self.mixed):
+            return self.model(batch.numbers, batch.ids).float()
+
+    def train_step(self, batch: Clicks, step: int) -> Tensor:
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = learning_rate(self.size, step)
+        loss = F.binary_cross_entropy_with_logits(self._logits(batch), batch.labels)
+        self.scaler.scale(loss).backward()
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, batches: list[Clicks]) -> dict[str, float]:
+        logits, labels = torch.cat(list(map(self._logits, batches))), torch.cat([batch.labels for batch in batches])
+        return {
+            "loss": F.binary_cross_entropy_with_logits(logits, labels).item(),
+            "AUC": area_under_curve(logits, labels),
+        }
+
+
+def _open(data: Path | None, size: Size) -> ClickSource:
+    if data is None:
+        return SyntheticClicks(size.table_rows, size.held_out)
+    try:
+        from torchweld._recipes.criteo import CriteoClicks
+        from torchweld._recipes.split_binary import SplitBinaryClicks
+    except ModuleNotFoundError as error:
+        raise InputError(f"reading --data needs {error.name}. Run: pip install pyarrow pyyaml") from None
+    spec = data if data.suffix in (".yaml", ".yml") else data / "feature_spec.yaml"
+    return SplitBinaryClicks(spec, size.held_out) if spec.is_file() else CriteoClicks(data, size.held_out)
+
+
+class DlrmRecipe:
+    unit = "samples"
+
+    def __init__(self, data: Path | None, size: str, table_rows: int | None, device: torch.device) -> None:
+        self.size, self.device = SIZES[size]._replace(table_rows=table_rows or SIZES[size].table_rows), device
+        self.source = _open(data, self.size)
+        self.tables = [min(rows or self.size.table_rows, self.size.table_rows) for rows in self.source.cardinalities]
+        self.title = f"DLRM-{size} on {self.source.description}"
+        self.settings: dict[str, Any] = {"recipe": "dlrm", "--size": size, "--table-rows": self.size.table_rows}
+        self.settings["--data"] = data and digest(self.source.held_out)
+        self.steps, self.units_per_step = self.size.steps, self.size.batch
+
+    def learner(self, fused: bool) -> Learner:
+        return DlrmLearner(self.size, self.source.held_out.numbers.shape[1], self.tables, fused, self.device)
+
+    def batches(self, first_step: int) -> Iterator[Clicks]:
+        return self.source.batches(self.size.batch, first_step - 1, self.device)
+
+    def held_out(self) -> list[Clicks]:
+        columns = (column.to(self.device).split(self.size.batch) for column in self.source.held_out)
+        return list(itertools.starmap(Clicks, zip(*columns, strict=True)))

@@ -1,0 +1,56 @@
+"""What a recipe gives the training loop."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+
+class InputError(Exception):
+    """Something that the user gave cannot be used. The message is one line that says why."""
+
+
+class Learner:
+    """A model and all that trains it: ours, or its plain-torch twin at torch's fastest ordinary settings."""
+
+    model: torch.nn.Module
+    trainers: Sequence[Any]  # Optimizers and loss scalers.
+
+    def train_step(self, batch: Any, step: int) -> Tensor:
+        raise NotImplementedError
+
+    def evaluate(self, batches: list[Any]) -> dict[str, float]:
+        """Each figure by name."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "trainers": [trainer.state_dict() for trainer in self.trainers]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for trainer, saved in zip(self.trainers, state["trainers"], strict=True):
+            trainer.load_state_dict(saved)
+
+    def resident_bytes(self) -> int:
+        states = [list(getattr(trainer, "state", {}).values()) for trainer in self.trainers]
+        return sum(
+            tensor.nbytes for tensor in [*self.model.parameters(), *tree_leaves(states)] if torch.is_tensor(tensor)
+        )
+
+
+class Recipe(Protocol):
+    title: str  # What is trained on what.
+    unit: str  # What the speed counts.
+    units_per_step: int
+    steps: int  # By default.
+    settings: dict[str, Any]  # By option, what a resumed run must share.
+    device: torch.device
+
+    def learner(self, fused: bool) -> Learner: ...
+
+    def batches(self, first_step: int) -> Iterator[Any]:
+        """Without end, and the same for a step whichever step they start at."""
+
+    def held_out(self) -> list[Any]: ...
