@@ -20,6 +20,8 @@ from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
 from torchweld._core import backend, launch
 from torchweld._ops.pruning.autograd import kept_sums
+from torchweld._ops.split_loss.autograd import split_loss_backward
+from torchweld._ops.sync_norm.autograd import merge_reports
 
 
 def compile_instead_of_launching(capability, report):
@@ -95,11 +97,20 @@ def run_tables(device, dtype):
         tables(torch.zeros(10, 2, dtype=torch.int64, device=device)).sum().backward()
 
 
+def run_rank_stages(device, dtype):
+    running = [torch.ones(8, device=device, dtype=dtype) for _ in range(2)]
+    merge_reports(torch.ones(2, 17, device=device), *running, 1, 0.1)
+    rows, labels = torch.ones(2, device=device), torch.zeros(2, 1, dtype=torch.int64, device=device)
+    logits, weight = torch.ones(2, 1100, 1, device=device, dtype=dtype), torch.ones(2200, device=device)
+    split_loss_backward(rows, rows.repeat(2, 1), logits, labels, weight, -100, 0.1, 0.0, 0.0, 1100, 2200)
+
+
 def run_everything(device, dtype):
     run_ops(device, dtype)
     run_optimizers(device)
     run_pruning(device, dtype)
     run_tables(device, dtype)
+    run_rank_stages(device, dtype)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Fused GPU kernels for training in PyTorch."""
 
-from torchweld import functional, nn, optim, sparsity
+from torchweld import distributed, functional, nn, optim, sparsity
 from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._capture import CapturedStep
@@ -12,6 +12,7 @@ __all__ = [
     "accelerate",
     "acceleration_report",
     "decelerate",
+    "distributed",
     "functional",
     "nn",
     "optim",

@@ -17,6 +17,7 @@ from torchweld._ops.norm.api import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 from torchweld._ops.pointwise.api import BiasActivation, Dropout
 from torchweld._ops.rotary.api import RotaryEmbedding
 from torchweld._ops.softmax.api import MaskedSoftmax
+from torchweld._ops.sync_norm.api import SyncBatchNorm
 from torchweld._ops.transducer.api import RNNTLoss
 from torchweld._transformer.attention import MultiheadAttention
 from torchweld._transformer.layer import TransformerLayer
@@ -52,6 +53,7 @@ __all__ = [
     "RotaryEmbedding",
     "SigmoidFocalLoss",
     "SwiGLU",
+    "SyncBatchNorm",
     "TransducerJoint",
     "TransformerLayer",
 ]

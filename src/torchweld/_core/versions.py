@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 OLDEST_TRITON = (3, 6)
 
@@ -39,3 +40,15 @@ def matmul_takes_tf32() -> bool:
 def saved_tensor_hooks() -> Any:
     """The innermost pack and unpack hooks, such as activation checkpointing's; None if there are none."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+# Newer versions of torch rename these two. Builds without torch.distributed have neither name.
+all_gather_single: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
+reduce_scatter_single: Any = getattr(dist, "reduce_scatter_single", None) or getattr(
+    dist, "reduce_scatter_tensor", None
+)
+
+
+def interleave_chunks(tensors: list[torch.Tensor], out: torch.Tensor) -> None:
+    """In one launch, makes row `r` of `out` hold the `r`th chunk of each tensor's first axis, padded with zeros."""
+    torch._chunk_cat(tensors, 0, len(out), out=out)

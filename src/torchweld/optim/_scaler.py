@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
+from torchweld._core.collectives import Group
 from torchweld.optim._engine.optimizer import FusedOptimizer
 
 
@@ -17,6 +19,7 @@ class GradScaler(torch.amp.GradScaler):
 
     Args:
         hysteresis: The scale is lowered from this many overflows in a row. Each one still skips its step.
+        process_group: Ranks that must keep one scale though they hold different parameters, such as sharded tables.
     """
 
     def __init__(
@@ -29,11 +32,12 @@ class GradScaler(torch.amp.GradScaler):
         enabled: bool = True,
         *,
         hysteresis: int = 1,
+        process_group: Group = None,
     ) -> None:
         if not isinstance(hysteresis, int) or hysteresis < 1:
             raise ValueError(f"hysteresis must be an integer of at least 1, got {hysteresis}")
         super().__init__(device, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
-        self._hysteresis = hysteresis
+        self._hysteresis, self._process_group = hysteresis, process_group
         self._overflows = torch.zeros((), dtype=torch.int32, device="cpu")  # In a row. It moves to the scale's device.
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -56,12 +60,16 @@ class GradScaler(torch.amp.GradScaler):
         return result
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
-        if not self._enabled or new_scale is not None or self._hysteresis == 1:
+        if not self._enabled or new_scale is not None or (self._hysteresis == 1 and self._process_group is None):
             super().update(new_scale)
             return
         scale, _ = self._check_scale_growth_tracker("update")
         records = self._per_optimizer_states.values()
         flags = [flag.to(scale.device) for record in records for flag in record["found_inf_per_device"].values()]
+        if self._process_group is not None:
+            flags = [sum(flags, torch.zeros_like(scale))]
+            dist.all_reduce(flags[0], group=self._process_group)
+            self._per_optimizer_states[id(self)]["found_inf_per_device"] = {scale.device: flags[0]}
         before = scale.clone()
         super().update()
         overflowed = sum(flags) != 0

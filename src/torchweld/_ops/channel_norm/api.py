@@ -1,5 +1,6 @@
 """Batch norm, group norm and the per-channel affine map: checks, functions and modules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,6 +32,26 @@ def _check_residual(residual: Tensor | None, input: Tensor, activation: str) -> 
         check_choice("with a residual, activation", activation, ("relu", "identity"))
         if residual.dtype != input.dtype:
             raise TypeError(f"residual must be {input.dtype} like the input, got {residual.dtype}")
+
+
+def check_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    eps: float,
+    residual: Tensor | None,
+    activation: str,
+) -> None:
+    _check(input, eps, activation, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    _check_residual(residual, input, activation)
+    running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
+    if len(running) == 1 or not (running or training):
+        raise ValueError("running_mean and running_var must both be given, or in training neither")
+    if any(tensor.requires_grad for tensor in running):
+        raise ValueError("running_mean and running_var must not require a gradient")
 
 
 def _on_kernels(input: Tensor) -> bool:
@@ -67,13 +88,8 @@ def batch_norm(
         residual: Of the input's shape and dtype. With it, the activation is "relu" or "identity".
         activation: One of `bias_activation`'s.
     """
-    _check(input, eps, activation, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    _check_residual(residual, input, activation)
+    check_batch_norm(input, running_mean, running_var, weight, bias, training, eps, residual, activation)
     running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
-    if len(running) == 1 or not (running or training):
-        raise ValueError("running_mean and running_var must both be given, or in training neither")
-    if any(tensor.requires_grad for tensor in running):
-        raise ValueError("running_mean and running_var must not require a gradient")
     count = input.numel() // input.shape[1]
     if training and count == 1:
         raise ValueError(f"in training there must be more than 1 value per channel, got shape {tuple(input.shape)}")
@@ -128,7 +144,7 @@ def channel_affine(input: Tensor, weight: Tensor | None, bias: Tensor | None, ac
     return affine(gapless(input), None, weight, bias, None, None, form=Form(0.0, activation, input.dtype, False))
 
 
-class _Activated(torch.nn.Module):
+class Activated(torch.nn.Module):
     """Gives the norm that follows it in the bases an `activation` keyword."""
 
     def __init__(self, *args: Any, activation: str = "identity", **kwargs: Any) -> None:
@@ -140,7 +156,9 @@ class _Activated(torch.nn.Module):
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
-def run_batch_norm(norm: Any, input: Tensor, residual: Tensor | None, activation: str) -> Tensor:
+def run_batch_norm(
+    norm: Any, input: Tensor, residual: Tensor | None, activation: str, function: Callable[..., Tensor] = batch_norm
+) -> Tensor:
     """The forward of any of torch's batch norm modules."""
     norm._check_input_dim(input)
     frozen = norm.training and not norm.track_running_stats
@@ -149,7 +167,7 @@ def run_batch_norm(norm: Any, input: Tensor, residual: Tensor | None, activation
     momentum = norm.momentum
     if momentum is None:  # A plain average of all the batches. As in torch, reading the count syncs.
         momentum = 0.0 if seen is None else 1 / (int(seen) + 1)
-    out = batch_norm(
+    out = function(
         input, mean, variance, norm.weight, norm.bias, norm.training or mean is None, momentum, norm.eps,
         residual=residual, activation=activation,
     )  # fmt: skip
@@ -158,7 +176,7 @@ def run_batch_norm(norm: Any, input: Tensor, residual: Tensor | None, activation
     return out
 
 
-class _BatchNorm(_Activated):
+class _BatchNorm(Activated):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         return run_batch_norm(self, input, residual, self.activation)
 
@@ -175,7 +193,7 @@ class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):  # type: ignore[misc]
     """`torch.nn.BatchNorm3d` on `batch_norm`, with an `activation` keyword. `forward` also takes a residual."""
 
 
-class GroupNorm(_Activated, torch.nn.GroupNorm):
+class GroupNorm(Activated, torch.nn.GroupNorm):
     """`torch.nn.GroupNorm` on `group_norm`, with an `activation` keyword."""
 
     def forward(self, input: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The stages are apart so that statistics can be merged across ranks between them.
 segment is the whole batch for batch norm, and one sample for group norm.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -119,6 +120,29 @@ def gapless(input: Tensor) -> Tensor:
     return input if input.movedim(1, -1).is_contiguous() else input.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def norm_gradients(
+    ctx: Any, grad_out: Tensor, over_ranks: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor | None, ...]:
+    """Of `ChannelNorm`'s input, residual, weight and bias. `over_ranks` turns a rank's means into everyone's."""
+    refuse_double_backward("batch and group norm")
+    out, input, weight, bias, mean, variance = ctx.saved_tensors
+    needs_input, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
+    eps, activation = ctx.form.eps, ctx.form.activation if out is None else "identity"
+    needs_means = needs_input and ctx.form.own_statistics
+    grad_input = grad_weight = grad_bias = grad_means = None
+    if out is not None or needs_weight or needs_bias or needs_means:
+        masked, grad_weight, grad_bias, grad_means = _channel_reduce(
+            grad_out, out, input, weight, bias, mean, variance, eps, activation, needs_means,
+            dtype_of(weight) if needs_weight else None, dtype_of(bias) if needs_bias else None,
+        )  # fmt: skip
+        grad_out = grad_out if masked is None else masked
+    if grad_means is not None and over_ranks is not None:
+        grad_means = over_ranks(grad_means)
+    if needs_input:
+        grad_input = _channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
+    return grad_input, grad_out if needs_residual else None, grad_weight, grad_bias
+
+
 class ChannelNorm(Function):
     """`activation((input - mean) / sqrt(variance + eps) * weight + bias + residual)`, on an input with no gaps."""
 
@@ -142,21 +166,7 @@ class ChannelNorm(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("batch and group norm")
-        out, input, weight, bias, mean, variance = ctx.saved_tensors
-        needs_input, needs_residual, needs_weight, needs_bias = ctx.needs_input_grad[:4]
-        eps, activation = ctx.form.eps, ctx.form.activation if out is None else "identity"
-        needs_means = needs_input and ctx.form.own_statistics
-        grad_input = grad_weight = grad_bias = grad_means = None
-        if out is not None or needs_weight or needs_bias or needs_means:
-            masked, grad_weight, grad_bias, grad_means = _channel_reduce(
-                grad_out, out, input, weight, bias, mean, variance, eps, activation, needs_means,
-                dtype_of(weight) if needs_weight else None, dtype_of(bias) if needs_bias else None,
-            )  # fmt: skip
-            grad_out = grad_out if masked is None else masked
-        if needs_input:
-            grad_input = _channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
-        return grad_input, grad_out if needs_residual else None, grad_weight, grad_bias, None, None, None
+        return *norm_gradients(ctx, grad_out), None, None, None
 
 
 class FrozenNorm(Function):

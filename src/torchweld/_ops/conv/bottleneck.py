@@ -39,11 +39,14 @@ class FrozenBottleneck(torch.nn.Module):
             shortcut = torch.nn.Conv2d(in_channels, out_channels, 1, stride, bias=False)
             self.downsample = torch.nn.Sequential(shortcut, FrozenBatchNorm2d(out_channels, eps))
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _check(self, input: Tensor) -> None:
         if input.dim() != 4 or input.shape[1] != self.conv1.in_channels:
             raise ValueError(
                 f"input must be [batch, {self.conv1.in_channels}, height, width], got shape {tuple(input.shape)}"
             )
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check(input)
         hidden = self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(input)))))
         residual = input if self.downsample is None else self.downsample(input)
         return self.bn3(hidden, cast(residual, hidden.dtype))

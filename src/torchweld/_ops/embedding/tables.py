@@ -12,6 +12,20 @@ from torchweld._ops.embedding.api import check_lookup, check_offsets, look_up
 from torchweld._ops.embedding.reference import Options
 
 
+def batch_of(
+    input: Tensor, offsets: Tensor | None, scales: Tensor | None, tables: int, module: "EmbeddingTables"
+) -> int:
+    """Checks a lookup in this many tables."""
+    check_lookup(input, module.weight, scales, module.mode)
+    if offsets is not None:
+        check_offsets(offsets, input)
+        if offsets.shape[0] == 0 or (offsets.shape[0] - 1) % tables:
+            raise ValueError(f"offsets must have {tables} * batch + 1 values, got {len(offsets)}")
+    elif input.dim() not in (2, 3) or input.shape[1] != tables:
+        raise ValueError(f"input must be [batch, {tables}] or [batch, {tables}, length], got {tuple(input.shape)}")
+    return input.shape[0] if offsets is None else (offsets.shape[0] - 1) // tables
+
+
 class EmbeddingTables(torch.nn.Module):
     """A table for each categorical feature. `weight` holds them end to end, each drawn from ±1 / sqrt(its rows).
 
@@ -81,15 +95,8 @@ class EmbeddingTables(torch.nn.Module):
                 the second's, and so on. That is `tables * batch + 1` values.
         """
         tables, weight = len(self.num_embeddings), self.weight
-        check_lookup(input, weight, per_sample_weights, self.mode)
+        batch = batch_of(input, offsets, per_sample_weights, tables, self)
         check_placed("weight", weight, (sum(self.num_embeddings), weight.shape[1]), self.starts.device)
-        if offsets is not None:
-            check_offsets(offsets, input)
-            if offsets.shape[0] == 0 or (offsets.shape[0] - 1) % tables:
-                raise ValueError(f"offsets must have {tables} * batch + 1 values, got {len(offsets)}")
-        elif input.dim() not in (2, 3) or input.shape[1] != tables:
-            raise ValueError(f"input must be [batch, {tables}] or [batch, {tables}, length], got {tuple(input.shape)}")
-        batch = input.shape[0] if offsets is None else (offsets.shape[0] - 1) // tables
         options = Options(batch * tables, self.mode, -1, self.hash_ids, self.out_dtype or weight.dtype)
         out = look_up(weight, input, offsets, self.starts, per_sample_weights, options, self.sparse)
         return out.view(batch, tables, weight.shape[1])

@@ -9,7 +9,7 @@ from torchweld._core.library import Function, operator, refuse_double_backward
 
 
 @operator("loss")
-def _cross_entropy_forward(
+def cross_entropy_forward(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -53,7 +53,7 @@ class CrossEntropy(Function):
         z_loss: float,
     ) -> tuple[Tensor, Tensor]:
         ctx.options = ignore_index, smoothing, softcap, z_loss
-        losses, shares, statistics = _cross_entropy_forward(logits, target, weight, *ctx.options)
+        losses, shares, statistics = cross_entropy_forward(logits, target, weight, *ctx.options)
         ctx.save_for_backward(statistics, logits, target, weight)
         ctx.mark_non_differentiable(shares)
         return losses, shares

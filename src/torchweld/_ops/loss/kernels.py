@@ -268,21 +268,30 @@ def _backward(
     grad_batch_stride: tl.tensor,
     grad_row_stride: tl.tensor,
     grad_class_stride: tl.tensor,
+    vocabulary: tl.tensor,
     PEEL: tl.constexpr,
     IN_STEP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`grad` may be the logits themselves. `IN_STEP` says that the two cross 16-byte boundaries at the same classes."""
+    """`grad` may be the logits themselves. `IN_STEP` says that the two cross 16-byte boundaries at the same classes.
+
+    `vocabulary` is the first class and the count of all classes, if these logits are a part of them.
+    """
     blocks = tl.cdiv(classes, BLOCK).to(tl.int32)
     first = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
     batch, first_row, row, position, live = _locate((tl.program_id(0) // blocks).to(tl.int64), rows, ROWS)
-    label, counted, share = _read_label(target + position, weight, live, classes, ignore_index)
+    all_classes = classes if vocabulary is None else vocabulary[1]
+    label, counted, share = _read_label(target + position, weight, live, all_classes, ignore_index)
     peak, log_total = load(statistics + position * 2, live), load(statistics + position * 2 + 1, live)
     terms, on_all = _gradient_terms(
         load(grad_losses + position, live), (counted, share, peak, log_total),
-        weight, mean_weight, classes, smoothing, z_loss,
+        weight, mean_weight, all_classes, smoothing, z_loss,
     )  # fmt: skip
+    if vocabulary is not None:
+        label -= vocabulary[0]
+        if weight is not None:
+            weight += vocabulary[0]
     if PEEL:
         start = batch * grad_batch_stride + first_row * grad_row_stride
         _store_peeled_block(
@@ -361,6 +370,7 @@ def cross_entropy_backward(
     weight: Tensor | None,
     ignore_index: int,
     *options: float,
+    vocabulary: tuple[int, int] | None = None,
 ) -> None:
     classes = logits.shape[1]
     batches, rows, strides = _geometry(logits)
@@ -370,7 +380,9 @@ def cross_entropy_backward(
     arguments = _shared_arguments(logits, target, weight, statistics, ignore_index, *options)
     programs = batches * cdiv(rows, tiling["ROWS"]) * cdiv(classes, tiling["BLOCK"])
     in_step = in_step and bool(tiling["PEEL"])
-    _backward(programs, *arguments, grad_losses.contiguous(), grad, *grad_strides, IN_STEP=in_step, **tiling)
+    _backward(
+        programs, *arguments, grad_losses.contiguous(), grad, *grad_strides, vocabulary, IN_STEP=in_step, **tiling
+    )
 
 
 _IN_PLACE_TILING = {"PEEL": True, "ROWS": 1, "BLOCK": 32768, "num_warps": 32}

@@ -15,6 +15,8 @@ from torchweld._core.random import draw_seed
 from torchweld._core.versions import gpu_autocast_upcasts
 from torchweld._ops.norm import reference
 from torchweld._ops.norm.autograd import Form, Norm
+from torchweld._ops.norm.sharded import on_own_rows
+from torchweld.optim._engine.sharding import is_sharded
 
 _AUTOCAST_UPCASTS = {True: gpu_autocast_upcasts("layer_norm"), False: gpu_autocast_upcasts("rms_norm")}
 
@@ -33,11 +35,12 @@ def normalize(
     p: float = 0.0,
     residual_in_fp32: bool = False,
     return_sum: bool = False,
+    shard: int = 0,
 ) -> Any:
     """Every form of the norm.
 
     With `return_sum` and no residual the sum is the input, passed through, so that backward adds the gradient of a
-    residual branch in its one pass.
+    residual branch in its one pass. `shard` gives each part of a DTensor a dropout mask of its own.
     """
     check_float("input", input)
     features = tuple(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else (normalized_shape,)
@@ -51,6 +54,15 @@ def normalize(
         check_operand("residual", residual, input.shape, input)
         check_operand("input_bias", input_bias, features, input)
         sum_dtype = torch.promote_types(input.dtype, residual.dtype)
+    if is_sharded(input):
+
+        def run(input: Tensor, residual: Any, weight: Any, bias: Any, input_bias: Any, shard: int) -> Any:
+            return normalize(
+                input, residual, features, weight, bias, eps, center, out_dtype, memory_efficient,
+                input_bias, p, residual_in_fp32, return_sum, shard,
+            )  # fmt: skip
+
+        return on_own_rows(run, dims, (input, residual), (weight, bias, input_bias))
     if eps is None:
         eps = torch.finfo(compute_dtype(sum_dtype)).eps
     if not eps >= 0:
@@ -64,6 +76,8 @@ def normalize(
     if residual_in_fp32:
         sum_dtype = compute_dtype(sum_dtype)
     seed = draw_seed(input.device) if p > 0 else None
+    if seed is not None and shard:
+        seed = seed + shard
 
     if use_kernels(input) and torch.float64 not in (sum_dtype, out_dtype):
         form = Form(dims, eps, center, p, out_dtype, sum_dtype, return_sum, memory_efficient)

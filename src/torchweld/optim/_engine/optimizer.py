@@ -128,12 +128,17 @@ class FusedOptimizer(Optimizer):
             self._check_group({**self.defaults, **param_group})
         Optimizer.add_param_group(self, param_group)
 
+    def _target(self, param: Tensor) -> Tensor:
+        """What a step writes for this parameter, and what its state is shaped like."""
+        return param
+
     def _all_slots(self, param: Tensor, group: Group) -> dict[str, Slot]:
         return states.all_slots(param, group, self._slots(param, group))
 
     def _complete_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
-        slots, state = self._all_slots(param, group), self.state[param]
-        states.complete_state(state, param, slots)
+        target, state = self._target(param), self.state[param]
+        slots = self._all_slots(target, group)
+        states.complete_state(state, target, slots)
         return {name: state[name] for name in slots}
 
     @torch._disable_dynamo
@@ -143,7 +148,7 @@ class FusedOptimizer(Optimizer):
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             with torch.no_grad():
-                groups, state = states.restore(saved, self.param_groups, self._all_slots)
+                groups, state = states.restore(saved, self.param_groups, self._target, self._all_slots)
             for group in groups:
                 self._check_group(group)
             restored.update(state)
@@ -230,8 +235,8 @@ class FusedOptimizer(Optimizer):
         everyone = ((row, param) for row, group in enumerate(self.param_groups) for param in group["params"])
         members: dict[int, Member] = {}  # By id, so that a parameter listed twice is updated once.
         for slot, (identity, (row, param)) in enumerate(itertools.compress(enumerate(everyone), present)):
-            grad = grads[slot]
-            if grad.shape != param.shape or grad.device != param.device or is_sharded(grad) != is_sharded(param):
+            grad, target = grads[slot], self._target(param)
+            if grad.shape != target.shape or grad.device != target.device or is_sharded(grad) != is_sharded(target):
                 raise ValueError(
                     f"parameter {identity} is {tuple(param.shape)} on {param.device}, "
                     f"but its gradient is {tuple(grad.shape)} on {grad.device}"
@@ -252,7 +257,7 @@ class FusedOptimizer(Optimizer):
         for masks in self._attached_masks if self._masks_in_its_pass else ():
             if param in masks:
                 tensors["mask"], flags["masked"] = masks.of(param), True
-        return Member(slot, {"target": param, "grad": grad, **tensors}, extras, Flags(**flags))
+        return Member(slot, {"target": self._target(param), "grad": grad, **tensors}, extras, Flags(**flags))
 
     def _control(self, controls: Controls, buckets: Sequence[Bucket], limit: float | None) -> None:
         """Works out, on the device, what the gradients are multiplied by and whether the step is skipped."""

@@ -104,7 +104,10 @@ def complete_state(state: dict[str, Any], param: Tensor, slots: dict[str, Slot])
 
 
 def restore(
-    saved: dict[str, Any], groups: list[Group], slots_of: Callable[[Tensor, Group], dict[str, Slot]]
+    saved: dict[str, Any],
+    groups: list[Group],
+    target_of: Callable[[Tensor], Tensor],
+    slots_of: Callable[[Tensor, Group], dict[str, Slot]],
 ) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
     """The groups and state of a state dict, fitted to the live `groups`. Nothing live is touched."""
     if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
@@ -119,13 +122,14 @@ def restore(
         entry = {name: value for name, value in saved["state"].get(key, {}).items() if value is not None}
         if not entry:
             continue
-        slots = slots_of(param, group)
+        target = target_of(param)
+        slots = slots_of(target, group)
         if missing := slots.keys() - entry.keys() - {"step", "master", "remainder", "max_exp_avg_sq"}:
             raise ValueError(f"the state of parameter {key} lacks {sorted(missing)}: is it another optimizer's?")
         entry.setdefault("step", 1)  # torch's SGD counts no steps, and has a buffer only after its first.
         try:
             state[param] = entry | {
-                name: _restored(name, entry[name], param, slots[name]) for name in slots if name in entry
+                name: _restored(name, entry[name], target, slots[name]) for name in slots if name in entry
             }
         except ValueError as error:
             raise ValueError(f"parameter {key}: {error}") from None

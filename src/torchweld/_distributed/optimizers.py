@@ -1,0 +1,130 @@
+"""Optimizers that reduce the gradients themselves, and keep a shard of them and of their state on each rank."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchweld._core.checks import check_choice, check_float
+from torchweld._core.collectives import place_in
+from torchweld._distributed.bucket import as_shard
+from torchweld._distributed.reducer import Reducer
+from torchweld.optim import LAMB, Adam, AdamW
+from torchweld.optim._engine.optimizer import FusedOptimizer, check_positive
+from torchweld.optim._engine.settings import Group
+from torchweld.optim._engine.sharding import is_sharded
+
+
+class _Sharded(FusedOptimizer):
+    """The engine steps a DTensor in each parameter's place, so its norms and its skips are already global."""
+
+    _masks_in_its_pass = False
+    _reducer: Reducer
+
+    def __init__(
+        self,
+        params: ParamsT,
+        *args: Any,
+        mesh: Any = None,
+        bucket_cap_mb: float = 25.0,
+        reduce_dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_positive("bucket_cap_mb", bucket_cap_mb)
+        check_choice("reduce_dtype", reduce_dtype, (None, torch.float32, torch.bfloat16, torch.float16))
+        if mesh is not None and getattr(mesh, "ndim", None) not in (1, 2):
+            raise ValueError(f"mesh must be a DeviceMesh of shape (shards,) or (replicas, shards), got {mesh}")
+        place_in(None)
+        super().__init__(params, *args, **kwargs)
+        if mesh is None:
+            from torch.distributed.device_mesh import DeviceMesh
+
+            world: Any = dist.group.WORLD
+            mesh = DeviceMesh.from_group(world, self._params()[0].device.type)
+        self._reducer = Reducer(mesh, bucket_cap_mb * 2**20, reduce_dtype)
+        self._reduced: dict[Tensor, Tensor | None] = {}
+        self._reducer.adopt(self._params())
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(f"{type(self).__name__} cannot be copied or pickled: save its state_dict()")
+
+    def _params(self) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        added, params = self.param_groups.pop(), self._params()
+        for param in added["params"]:
+            check_float("a parameter", param)
+            if is_sharded(param):
+                raise TypeError("these parameters are DTensors, already sharded: step them with torchweld.optim")
+            if param.device != (device := (params or added["params"])[0].device):
+                raise ValueError(f"a rank's parameters must be on one device, got {device} and {param.device}")
+        self.param_groups.append(added)
+        if hasattr(self, "_reducer"):
+            self._reducer.adopt(added["params"])
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside, backward adds to the parameters' own gradients and sends nothing."""
+        before, self._reducer.syncs = self._reducer.syncs, False
+        try:
+            yield
+        finally:
+            self._reducer.syncs = before
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._reducer.clear()
+
+    def _target(self, param: Tensor) -> Tensor:
+        if param in self._reducer.shards:
+            return self._reducer.shards[param]
+        return as_shard(param.new_empty(param.numel()), param, self._reducer.mesh)  # A frozen one may load state.
+
+    def _gradients(self, params: list[Tensor]) -> list[Any]:
+        return list(map(self._reduced.get, params))
+
+    def _gather(self) -> tuple[list[Tensor], list[Tensor], list[bool]]:
+        params, grads, present = super()._gather()
+        return list(map(self._target, params)), grads, present
+
+    def _step(self) -> None:
+        if hasattr(self, "found_inf"):  # Torch's scaler has looked at `param.grad`, which backward leaves empty.
+            raise RuntimeError(
+                f"{type(self).__name__} unscales and clips in its step: "
+                "use torchweld.optim.GradScaler and max_grad_norm, and do not call unscale_"
+            )
+        reducer = self._reducer
+        reducer.adopt(self._params())
+        self._reduced = reducer.gradients()
+        for bucket in reducer.buckets:
+            bucket.read_weights()
+        super()._step()
+        reducer.gather_weights()
+        reducer.clear()
+
+
+class ShardedAdam(_Sharded, Adam):  # type: ignore[misc]
+    """`torchweld.optim.Adam` for a model that every rank holds whole, with no DDP around it.
+
+    Backward takes the gradients from the parameters and averages them over the ranks. `step` uses them up.
+
+    Args:
+        mesh: A DeviceMesh of shape `(shards,)` or `(replicas, shards)`. By default all ranks hold a shard.
+        bucket_cap_mb: Gradients travel in buckets of about this many MiB.
+        reduce_dtype: The dtype in which they travel; by default their own. Several backward passes add up in fp32.
+    """
+
+
+class ShardedAdamW(_Sharded, AdamW):  # type: ignore[misc]
+    """`torchweld.optim.AdamW`, sharded as `ShardedAdam` is."""
+
+
+class ShardedLAMB(_Sharded, LAMB):  # type: ignore[misc]
+    """`torchweld.optim.LAMB`, sharded as `ShardedAdam` is. Trust ratios are those of whole tensors."""

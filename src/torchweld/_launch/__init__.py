@@ -1,0 +1,1 @@
+"""What `torchweld launch` does: choose hosts, and run a job on them."""

@@ -1,0 +1,1 @@
+"""Cross entropy over classes that are split across ranks."""

@@ -1,0 +1,1 @@
+"""Batch norm whose statistics span the ranks of a process group."""
