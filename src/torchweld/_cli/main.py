@@ -1,8 +1,10 @@
 """The `torchweld` command."""
 
+from typing import Annotated
+
 import typer
 
-from torchweld._cli import bench, doctor, train
+from torchweld._cli import bench, doctor, launch, train
 
 app = typer.Typer(
     help="Fused GPU kernels for training in PyTorch.",
@@ -11,5 +13,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(train.app, name="train")
+app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+
+
+@app.callback()
+def _ignore_local_rank(local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0) -> None:
+    """Launchers pass it first. The recipes read LOCAL_RANK instead."""

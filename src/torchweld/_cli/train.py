@@ -1,6 +1,7 @@
 """`torchweld train`."""
 
 import enum
+import functools
 import json
 import os
 import statistics
@@ -16,6 +17,7 @@ from rich.table import Table
 
 from torchweld._cli.output import console, fail, say
 from torchweld._core.backend import use_kernels
+from torchweld._recipes import ranks
 from torchweld._recipes.bert import BertRecipe
 from torchweld._recipes.dlrm import DlrmRecipe
 from torchweld._recipes.recipe import InputError, Recipe
@@ -46,7 +48,8 @@ def bert(
     checkpoint: _Checkpoint = None,
 ) -> None:
     """Train a masked language model on a text, with bytes as tokens."""
-    _run(lambda name, device: BertRecipe(data, name, device), data, size, steps, baseline, metrics, checkpoint)
+    with ranks.joined() as device:
+        _run(lambda name: BertRecipe(data, name, device), device, data, size, steps, baseline, metrics, checkpoint)
 
 
 @app.command()
@@ -62,19 +65,14 @@ def dlrm(
     ] = None,
 ) -> None:
     """Train NVIDIA's DLRM to predict clicks."""
-    _run(
-        lambda name, device: DlrmRecipe(data, name, table_rows, device),
-        data,
-        size,
-        steps,
-        baseline,
-        metrics,
-        checkpoint,
-    )
+    with ranks.joined() as device:
+        make_recipe = functools.partial(DlrmRecipe, data, table_rows=table_rows, device=device)
+        _run(make_recipe, device, data, size, steps, baseline, metrics, checkpoint)
 
 
 def _run(
-    make_recipe: Callable[[str, torch.device], Recipe],
+    make_recipe: Callable[[str], Recipe],
+    device: torch.device,
     data: Path | None,
     size: SizeName | None,
     steps: int | None,
@@ -82,19 +80,21 @@ def _run(
     metrics: Path | None,
     checkpoint: Path | None,
 ) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if ranks.rank():
+        console.quiet, metrics = True, None
     size = size or (SizeName.base if device.type == "cuda" else SizeName.tiny)
     try:
         path = "torchweld's kernels" if use_kernels(torch.empty(0, device=device)) else "the reference path"
     except (ValueError, RuntimeError) as error:
         fail(error)
     try:
-        recipe = make_recipe(size.value, device)
+        recipe = make_recipe(size.value)
         if data and metrics and metrics.exists() and _is_data(metrics, data):
             raise InputError(f"--metrics would overwrite the data in {metrics}")
         run = Run(recipe, baseline, checkpoint)
         place = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU (no GPU found)"
-        say(f"Training {recipe.title}. Running {path} on {place}.")
+        together = f", in {ranks.count()} ranks" if ranks.count() > 1 else ""
+        say(f"Training {recipe.title}. Running {path} on {place}{together}.")
         if run.step:
             say(f"Resuming after step {run.step}.")
         with open(metrics or os.devnull, "w", encoding="utf-8") as log:

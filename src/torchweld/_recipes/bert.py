@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchweld import nn, optim
+from torchweld._recipes import ranks
 from torchweld._recipes.recipe import Learner
 from torchweld._recipes.text import VOCABULARY, Batch, load_corpus, sample_batch
 
@@ -74,6 +75,7 @@ class BertLearner(Learner):
         torch.manual_seed(0)
         self.size, self.fused, self.device = size, fused, device
         self.model = Bert(size, fused).to(device)
+        self._parallel = ranks.data_parallel(self.model)
         params, betas = self.model.parameters(), (0.9, 0.98)
         self.optimizer = (
             optim.AdamW(params, betas=betas, max_grad_norm=1.0)
@@ -82,14 +84,15 @@ class BertLearner(Learner):
         )
         self.trainers = [self.optimizer]
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _loss(self, model: torch.nn.Module, batch: Batch) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            return self.model(batch)
+            return model(batch)
 
     def train_step(self, batch: Batch, step: int) -> Tensor:
-        torch.manual_seed(step)  # So that a resumed run draws the same dropout masks.
+        torch.manual_seed(step * ranks.count() + ranks.rank())  # So that a resumed run draws the same dropout masks.
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.size, step)
-        loss = self._loss(batch)
+        own = batch.take(ranks.own_rows(self.size.batch)) if ranks.count() > 1 else batch
+        loss = ranks.weighed(self._loss(self._parallel, own), self.size.batch)
         loss.backward()
         if not self.fused:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -100,7 +103,7 @@ class BertLearner(Learner):
     @torch.no_grad()
     def evaluate(self, batches: list[Batch]) -> dict[str, float]:
         self.model.eval()
-        loss = torch.stack([self._loss(batch) for batch in batches]).mean().item()
+        loss = torch.stack([self._loss(self.model, batch) for batch in batches]).mean().item()
         self.model.train()
         return {"loss": loss}
 
@@ -112,7 +115,8 @@ class BertRecipe:
         self.corpus, self.size, self.device = load_corpus(data, device), SIZES[size], device
         self.title = f"BERT-{size} on {len(self.corpus.train):,} bytes of text"
         self.settings: dict[str, Any] = {"recipe": "bert", "--data": self.corpus.digest, "--size": size}
-        self.steps, self.units_per_step = self.size.steps, self.size.batch * self.size.length
+        self.steps, self.batch = self.size.steps, self.size.batch
+        self.units_per_step = self.size.batch * self.size.length
 
     def learner(self, fused: bool) -> Learner:
         return BertLearner(self.size, fused, self.device)

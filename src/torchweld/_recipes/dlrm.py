@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld import functional, nn, optim
+from torchweld import distributed, functional, nn, optim
+from torchweld._recipes import ranks
 from torchweld._recipes.clicks import Clicks, ClickSource, SyntheticClicks, digest
 from torchweld._recipes.recipe import InputError, Learner
 
@@ -77,6 +78,25 @@ class PlainDlrm(Dlrm):
         return self.dense_part(numbers, self.look_up(ids))
 
 
+class HybridDlrm(torch.nn.Module):
+    """A `Dlrm` on several ranks, as NVIDIA trains it: each holds some of the tables, and a copy of all the rest."""
+
+    def __init__(self, model: Dlrm) -> None:
+        super().__init__()
+        whole = model.embeddings
+        self.embeddings = distributed.ShardedEmbeddingTables(
+            whole.num_embeddings, whole.embedding_dim, hash_ids=True, out_dtype=whole.out_dtype
+        )
+        self.embeddings.load_state_dict(whole.state_dict())
+        self.bottom, self.top = model.bottom, model.top
+        self._parallel = [ranks.data_parallel(part) for part in (self.bottom, self.top)]
+
+    def forward(self, numbers: Tensor, ids: Tensor, batch_sizes: Sequence[int] | None = None) -> Tensor:
+        bottom, top = self._parallel
+        features = self.embeddings(ids, batch_sizes=batch_sizes)
+        return top(functional.dot_interaction(features, dense=bottom(numbers)))[:, 0]
+
+
 def area_under_curve(scores: Tensor, labels: Tensor) -> float:
     """The chance that a click scores above a non-click, with ties as a half. NaN if there is only one kind."""
     clicks, others = scores[labels == 1], scores[labels == 0].sort().values
@@ -89,11 +109,18 @@ class DlrmLearner(Learner):
         torch.manual_seed(0)
         self.size, self.device, self.mixed = size, device, device.type == "cuda"
         with device:
-            model = (Dlrm if fused else PlainDlrm)(
+            model: Any = (Dlrm if fused else PlainDlrm)(
                 size, numbers, tables, torch.float16 if self.mixed else torch.float32
             )
+            if ranks.count() > 1:
+                model = HybridDlrm(model)
         self.model, layers = model, [*model.bottom.parameters(), *model.top.parameters()]
-        self.scaler = (optim.GradScaler if fused else torch.amp.GradScaler)(device.type, 1024.0, enabled=self.mixed)
+        everyone = torch.distributed.group.WORLD if ranks.count() > 1 else None
+        self.scaler = (
+            optim.GradScaler(device.type, 1024.0, enabled=self.mixed, process_group=everyone)
+            if fused
+            else torch.amp.GradScaler(device.type, 1024.0, enabled=self.mixed)
+        )
         self.optimizers: list[Any] = [
             torch.optim.SGD(layers, fused=True),
             torch.optim.SGD(model.embeddings.parameters()),
@@ -103,14 +130,23 @@ class DlrmLearner(Learner):
             self.optimizers = [optim.SGD(layers), sparse]
         self.trainers = [*self.optimizers, self.scaler]
 
-    def _logits(self, batch: Clicks) -> Tensor:
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if isinstance(self.model, HybridDlrm):
+            layers = {key: value for key, value in state["model"].items() if not key.startswith("embeddings.")}
+            state["model"] = {"embeddings.weight": self.model.embeddings.whole_weight(), **layers}
+        return state
+
+    def _logits(self, batch: Clicks, *batch_sizes: Sequence[int]) -> Tensor:
         with torch.autocast(self.device.type, torch.float16, enabled=self.mixed):
-            return self.model(batch.numbers, batch.ids).float()
+            return self.model(batch.numbers, batch.ids, *batch_sizes).float()
 
     def train_step(self, batch: Clicks, step: int) -> Tensor:
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = learning_rate(self.size, step)
-        loss = F.binary_cross_entropy_with_logits(self._logits(batch), batch.labels)
+        own = batch.take(ranks.own_rows(self.size.batch))
+        logits = self._logits(own, ranks.shares(self.size.batch)) if ranks.count() > 1 else self._logits(own)
+        loss = ranks.weighed(F.binary_cross_entropy_with_logits(logits, own.labels), self.size.batch)
         self.scaler.scale(loss).backward()
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
@@ -149,9 +185,11 @@ class DlrmRecipe:
         self.title = f"DLRM-{size} on {self.source.description}"
         self.settings: dict[str, Any] = {"recipe": "dlrm", "--size": size, "--table-rows": self.size.table_rows}
         self.settings["--data"] = data and digest(self.source.held_out)
-        self.steps, self.units_per_step = self.size.steps, self.size.batch
+        self.steps, self.batch, self.units_per_step = self.size.steps, self.size.batch, self.size.batch
 
     def learner(self, fused: bool) -> Learner:
+        if not fused and ranks.count() > 1:
+            raise InputError("--baseline runs on one rank only: plain torch cannot shard the tables")
         return DlrmLearner(self.size, self.source.held_out.numbers.shape[1], self.tables, fused, self.device)
 
     def batches(self, first_step: int) -> Iterator[Clicks]:

@@ -19,6 +19,7 @@ class Learner:
     trainers: Sequence[Any]  # Optimizers and loss scalers.
 
     def train_step(self, batch: Any, step: int) -> Tensor:
+        """Takes the whole batch, and returns the weighed loss of this rank's part."""
         raise NotImplementedError
 
     def evaluate(self, batches: list[Any]) -> dict[str, float]:
@@ -26,6 +27,7 @@ class Learner:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
+        """The same at any count of ranks. Every rank must call it."""
         return {"model": self.model.state_dict(), "trainers": [trainer.state_dict() for trainer in self.trainers]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -43,6 +45,7 @@ class Learner:
 class Recipe(Protocol):
     title: str  # What is trained on what.
     unit: str  # What the speed counts.
+    batch: int  # Samples a step, over all ranks.
     units_per_step: int
     steps: int  # By default.
     settings: dict[str, Any]  # By option, what a resumed run must share.

@@ -20,6 +20,10 @@ class Batch(NamedTuple):
     positions: Tensor  # Of the hidden tokens, counted through the whole batch.
     labels: Tensor
 
+    def take(self, rows: slice) -> "Batch":
+        positions, labels = (values.view(len(self.tokens), -1)[rows].flatten() for values in self[1:])
+        return Batch(self.tokens[rows], positions - rows.start * self.tokens.shape[1], labels)
+
 
 class Corpus(NamedTuple):
     train: Tensor

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from torchweld._recipes import checkpoint
-from torchweld._recipes.recipe import Learner, Recipe
+from torchweld._recipes import checkpoint, ranks
+from torchweld._recipes.recipe import InputError, Learner, Recipe
 
 _STEPS_BETWEEN_SYNCS = 10
 _WARM_UP_STEPS = 2  # They compile kernels, so they are left out of the speed.
@@ -36,7 +36,12 @@ class Run:
     def __init__(self, recipe: Recipe, baseline: bool, folder: Path | None) -> None:
         self.recipe, self.folder, self.device, self.data_seconds = recipe, folder, recipe.device, 0.0
         self._settings = {**recipe.settings, "--baseline": baseline}
-        saved = None if folder is None else checkpoint.load(folder, self._settings)
+        if ranks.count() > recipe.batch:
+            raise InputError(
+                f"a batch of {recipe.batch} cannot be split over {ranks.count()} ranks; use fewer, or a larger --size"
+            )
+        # Only the first rank touches the folder, so machines need not share it.
+        saved = ranks.from_first(None if folder is None or ranks.rank() else checkpoint.load(folder, self._settings))
         self.tracks = {"torchweld": Track(recipe.learner(True))}
         if baseline:
             twin = self.tracks["baseline"] = Track(recipe.learner(False))
@@ -60,7 +65,7 @@ class Run:
             self.data_seconds += time.perf_counter() - start
             for track in self.tracks.values():
                 self._train_stretch(track, batches, stretch, restarts_clock=stretch.start == warm_at + 1)
-            if self.folder is not None and (end == steps or time.perf_counter() > next_save):
+            if self.folder is not None and ranks.from_first(end == steps or time.perf_counter() > next_save):
                 start = time.perf_counter()
                 self._save(self.folder)
                 next_save = time.perf_counter() + _TRAINING_PER_SAVING * (time.perf_counter() - start)
@@ -75,7 +80,7 @@ class Run:
         if restarts_clock:
             track.timed_units, track.timed_seconds = 0, 0.0
         start = time.perf_counter()
-        track.losses += torch.stack(list(map(track.learner.train_step, batches, stretch))).tolist()
+        track.losses += ranks.averaged(torch.stack(list(map(track.learner.train_step, batches, stretch)))).tolist()
         track.timed_seconds += time.perf_counter() - start
         track.timed_units += self.recipe.units_per_step * len(batches)
         if on_gpu:
@@ -83,4 +88,5 @@ class Run:
 
     def _save(self, folder: Path) -> None:
         tracks = {name: {**track.learner.state_dict(), "losses": track.losses} for name, track in self.tracks.items()}
-        checkpoint.save(folder, {"settings": self._settings, "tracks": tracks})
+        if ranks.rank() == 0:
+            checkpoint.save(folder, {"settings": self._settings, "tracks": tracks})
