@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.testing import assert_close
 
 from torchweld import functional, nn
+from torchweld._core.backend import use_kernels
 
 
 def batch_norms(group, channels, **options):
@@ -79,7 +80,7 @@ def test_batch_norm_bytes(group):
     with Traffic(group) as traffic:
         ours(randn(3, 6, grad=True)).sum().backward()
     assert traffic.calls[0][1] == (ranks - 1) * (8 * 6 + 4)
-    on_kernels = "SyncNorm" in ours(randn(3, 6)).grad_fn.name()
+    on_kernels = use_kernels(ours.weight)
     assert traffic.calls[1][1] == (16 * 6 * (ranks - 1) / ranks if on_kernels else 2 * traffic.calls[0][1])
 
 

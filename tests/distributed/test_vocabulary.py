@@ -7,6 +7,7 @@ from support import DEVICE, HALF, randn, saved_tensors
 from torch.testing import assert_close
 
 from torchweld import functional
+from torchweld._core.backend import use_kernels
 from torchweld.distributed import vocab_parallel_cross_entropy
 
 
@@ -52,7 +53,7 @@ def test_one_small_collective(group):
         )
         loss.sum().backward()
     assert traffic.calls == [("all_gather", 24 * 5 * (ranks - 1))]
-    if "Split" in str(loss.grad_fn.next_functions):
+    if use_kernels(logits):
         assert all(tensor.numel() < logits.numel() or tensor.dtype == HALF for tensor in saved)
 
 

@@ -22,6 +22,10 @@ def _hosts(hostfile: Path | None, gpus: int) -> Hosts:
     return {"localhost": list(range(torch.cuda.device_count() or max(gpus, 1)))}
 
 
+def _exit_by_signal(number: int, _frame: object) -> None:
+    sys.exit(128 + number)
+
+
 def launch(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGUMENT]...", show_default=False)],
     hostfile: Annotated[
@@ -52,7 +56,8 @@ def launch(
         fail(f"there is no script {command[0]}; for a module give --module, and for a program --no_python")
     python = [] if no_python else [sys.executable, "-u", *["-m"] * module]
     ssh_options = [*["-p", str(ssh_port)] * bool(ssh_port), *["-F", str(ssh_config)] * bool(ssh_config)]
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # SIGINT too, which a script's background job inherits as ignored.
+    before = {number: signal.signal(number, _exit_by_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         hosts = select(_hosts(hostfile, num_gpus), include, exclude, num_nodes, num_gpus)
         cluster = Cluster(hosts, exported_variables(), ssh_options)
@@ -63,10 +68,9 @@ def launch(
             failures = cluster.train(program, master_addr, master_port)
     except LaunchError as error:
         fail(error)
-    except KeyboardInterrupt:
-        raise typer.Exit(128 + signal.SIGINT) from None
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     for host, code in failures.items():
         typer.echo(f"error: {host} ended with exit code {code}", err=True)
     if failures:
