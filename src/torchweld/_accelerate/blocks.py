@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from torchweld._accelerate import probe
 from torchweld._accelerate.steps import Activate, AddResidual, Arithmetic, Call, Gate, Input, Step
-from torchweld._accelerate.swap import Forward, Fusion, Unfit, is_unobserved, linear_sizes, own_class, suit_kernels
+from torchweld._accelerate.swap import Forward, Fusion, Unfit, can_bypass, linear_sizes, own_class, suit_kernels
 from torchweld._accelerate.tracing import Term, trace, walk
 
 
@@ -27,9 +27,7 @@ class BlockFusion(Fusion):
         return self.result(module._modules, args)
 
     def _still_fits(self, children: dict[str, Any]) -> bool:
-        if tuple(children) != self.children:
-            return False
-        if not all(own_class(children[name]) is kind and is_unobserved(children[name]) for name, kind in self.absorbed):
+        if tuple(children) != self.children or not can_bypass(children, self.absorbed):
             return False
         # The trace saw one dtype throughout. T5, for one, casts between layers that differ.
         weights = (getattr(children[name], "weight", None) for name in self.linears)

@@ -14,8 +14,8 @@ from torchweld._accelerate.swap import (
     Fusion,
     Unfit,
     acts_as,
+    can_bypass,
     has_plain_parameters,
-    is_unobserved,
     own_class,
     suit_kernels,
 )
@@ -60,9 +60,7 @@ class ChannelNormFusion(Fusion):
         return normalize(module, args[0], None, self.activation) if pending is None else pending
 
     def _still_fits(self, module: Any) -> bool:
-        children = module._modules
-        absorbed = (own_class(children[name]) is kind and is_unobserved(children[name]) for name, kind in self.absorbed)
-        return has_plain_parameters(module) and all(absorbed)
+        return has_plain_parameters(module) and can_bypass(module._modules, self.absorbed)
 
     def check(self, module: Module) -> None:
         for training in (True, False):

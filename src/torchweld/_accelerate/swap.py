@@ -87,6 +87,11 @@ def is_unobserved(module: Module) -> bool:
     return has_plain_parameters(module)
 
 
+def can_bypass(children: dict[str, Any], absorbed: Iterable[tuple[str, type]]) -> bool:
+    """Whether each child that a fusion no longer calls is still of its class, and unobserved."""
+    return all(own_class(children[name]) is kind and is_unobserved(children[name]) for name, kind in absorbed)
+
+
 def has_plain_parameters(module: Module) -> bool:
     return _PLAIN_TYPES.issuperset(map(type, module._parameters.values()))
 

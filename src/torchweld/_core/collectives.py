@@ -1,5 +1,6 @@
 """What every user of torch.distributed here shares."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -21,6 +22,12 @@ def place_in(group: Group) -> tuple[int, int]:
     if (rank := dist.get_rank(group)) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in the process group that it was given")
     return rank, dist.get_world_size(group)
+
+
+def check_rank_sizes(name: str, sizes: Sequence[int], own: int, group: Group) -> None:
+    rank, ranks = place_in(group)
+    if len(sizes) != ranks or sizes[rank] != own or min(sizes) < 0:
+        raise ValueError(f"{name} must list the rows of {ranks} ranks, {own} for rank {rank}, got {list(sizes)}")
 
 
 def stacked_over_ranks(tensor: Tensor, group: Group) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchweld._core.collectives import chunk_of
 from torchweld._core.precision import compute_dtype
 from torchweld._core.versions import all_gather_single, interleave_chunks, reduce_scatter_single
+from torchweld.optim._engine.sharding import local
 
 _ALIGNMENT = 8  # Elements. The optimizer's kernels take wide loads only from aligned tensors.
 
@@ -24,9 +25,9 @@ def as_shard(values: Tensor, param: Tensor, mesh: Any) -> Tensor:
         return DTensor.from_local(values[0], mesh, [Replicate()] * mesh.ndim)
     whole = torch.empty(param.shape, device="meta")
     rows = len(chunk_of(len(whole), mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)))
-    local = values[: rows * math.prod(whole.shape[1:])].view(rows, *whole.shape[1:])
+    own = values[: rows * math.prod(whole.shape[1:])].view(rows, *whole.shape[1:])
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return DTensor.from_local(own, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 class Bucket:
@@ -107,12 +108,11 @@ class Bucket:
 
     def read_weights(self) -> None:
         """On every step, since the model may have been loaded or changed since the last."""
-        shards = [shard._local_tensor for shard in self.shards]  # type: ignore[attr-defined]
         sources = []
         for param in self.params:
             rows = chunk_of(len(param), self._rank, self._ranks) if param.dim() else None
             sources.append(param if rows is None else param[rows.start : rows.stop])
-        torch._foreach_copy_(shards, sources)
+        torch._foreach_copy_(list(map(local, self.shards)), sources)
 
     def start_gathering(self) -> tuple[Any, Tensor]:
         rows = self._weights.new_empty(self._ranks, len(self._weights))

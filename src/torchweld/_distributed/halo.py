@@ -1,5 +1,6 @@
 """Pads a rank's slice of a tensor with the rows of its neighbours."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_choice
-from torchweld._core.collectives import Group, place_in
+from torchweld._core.collectives import Group, check_rank_sizes, place_in
 from torchweld._core.library import Function, refuse_double_backward
 from torchweld._distributed.transports import TRANSPORTS, Transfer, Transport
 
 
-def _plan(sizes: Sequence[int], before: int, after: int) -> list[Transfer]:
+@functools.lru_cache(maxsize=256)
+def _plan(sizes: tuple[int, ...], before: int, after: int) -> Sequence[Transfer]:
     """A halo reaches past a neighbour that has too few rows."""
     spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
     transfers = (
@@ -33,7 +35,7 @@ def _rows(tensor: Tensor, dim: int, origin: int, transfer: Transfer) -> Tensor:
 
 def _add_across(
     transport: Transport,
-    transfers: list[Transfer],
+    transfers: Sequence[Transfer],
     dim: int,
     source: tuple[Tensor, int],
     destination: tuple[Tensor, int],
@@ -51,7 +53,7 @@ class _Exchange(Function):
     def forward(
         ctx: Any, input: Tensor, transport: Transport, sizes: Sequence[int], dim: int, halo: tuple[int, int]
     ) -> Tensor:
-        start, transfers = sum(sizes[: dist.get_rank(transport.group)]), _plan(sizes, *halo)
+        start, transfers = sum(sizes[: dist.get_rank(transport.group)]), _plan(tuple(sizes), *halo)
         ctx.layout = transport, transfers, dim, start, halo[0], input.shape[dim]
         out = F.pad(input, (0, 0) * (input.dim() - 1 - dim) + halo)
         _add_across(transport, transfers, dim, (input, start), (out, start - halo[0]))
@@ -87,7 +89,7 @@ class HaloExchange(torch.nn.Module):
         Args:
             sizes: Every rank's rows. It is needed only where some rank has fewer rows than the halo.
         """
-        rank, ranks = place_in(self.group)
+        _, ranks = place_in(self.group)
         halo = (halo, halo) if isinstance(halo, int) else (halo[0], halo[1])
         if min(halo) < 0:
             raise ValueError(f"halo must not be negative, got {halo}")
@@ -96,8 +98,8 @@ class HaloExchange(torch.nn.Module):
         own = input.shape[dim]
         if sizes is None and own < max(halo):
             raise ValueError(f"this rank's {own} rows are fewer than the halo of {max(halo)}: give every rank's sizes")
-        if sizes is not None and (len(sizes) != ranks or sizes[rank] != own or min(sizes) < 0):
-            raise ValueError(f"sizes must list the rows of {ranks} ranks, {own} for rank {rank}, got {list(sizes)}")
+        if sizes is not None:
+            check_rank_sizes("sizes", sizes, own, self.group)
         return _Exchange.apply(input, self._transport, sizes or [own] * ranks, dim % input.dim(), halo)
 
     def extra_repr(self) -> str:

@@ -1,7 +1,6 @@
 """Optimizers that reduce the gradients themselves, and keep a shard of them and of their state on each rank."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,9 +51,6 @@ class _Sharded(FusedOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(f"{type(self).__name__} cannot be copied or pickled: save its state_dict()")
-
-    def _params(self) -> list[Tensor]:
-        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweld._distributed.bucket import Bucket
+from torchweld.optim.multi_tensor import unflatten
 
 _HOOKS = WeakIdKeyDictionary()  # By parameter, so that a new optimizer takes it over from an old one.
 _BUCKETS_IN_FLIGHT = 2
@@ -66,8 +67,8 @@ class Reducer:
         flat = torch.cat([param.flatten() for param in params])
         for group in self.mesh.get_all_groups():
             dist.broadcast(flat, group=group, group_src=0)
-        for param, values in zip(params, flat.split([param.numel() for param in params]), strict=True):
-            param.copy_(values.view(param.shape))
+        for param, values in zip(params, unflatten(flat, params), strict=True):
+            param.copy_(values)
 
     def clear(self) -> None:
         for bucket in self.buckets:

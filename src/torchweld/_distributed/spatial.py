@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._core.collectives import place_in
+from torchweld._core.collectives import check_rank_sizes, place_in
 from torchweld._core.precision import cast
 from torchweld._distributed.halo import HaloExchange
 from torchweld._ops.conv.bottleneck import FrozenBottleneck
@@ -43,8 +43,8 @@ class SpatialBottleneck(FrozenBottleneck):
             raise ValueError(
                 f"this rank's {own} rows are no multiple of the stride {stride}: give every rank's heights"
             )
-        if heights is not None and (len(heights) != ranks or heights[rank] != own):
-            raise ValueError(f"heights must list the rows of {ranks} ranks, {own} for rank {rank}, got {list(heights)}")
+        if heights is not None:
+            check_rank_sizes("heights", heights, own, self.exchange.group)
         inner = heights and _strided(heights, self.conv1.stride[0])
         start, inner_start = (sum(sizes[:rank]) if sizes else 0 for sizes in (heights, inner))
 

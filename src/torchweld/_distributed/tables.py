@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchweld._core.checks import check_boundaries
-from torchweld._core.collectives import Group, place_in, stacked_over_ranks
+from torchweld._core.collectives import Group, check_rank_sizes, place_in, stacked_over_ranks
 from torchweld._distributed.all_to_all import all_to_all, scatter
 from torchweld._ops.embedding.tables import EmbeddingTables, batch_of
 from torchweld.optim._engine.optimizer import FusedOptimizer
@@ -87,10 +87,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
         batch = batch_of(input, offsets, per_sample_weights, len(self.placement), self.local)
         if batch_sizes is None:
             batch_sizes = stacked_over_ranks(input.new_full((), batch, dtype=torch.int64), self.group).tolist()
-        elif len(batch_sizes) != self._ranks or batch_sizes[self._rank] != batch:
-            raise ValueError(
-                f"batch_sizes must list {self._ranks} ranks, {batch} for rank {self._rank}, got {list(batch_sizes)}"
-            )
+        check_rank_sizes("batch_sizes", batch_sizes, batch, self.group)
         if offsets is not None:
             ids, offsets, scales = self._ragged_to_owners(input, offsets, per_sample_weights, batch_sizes)
         else:

@@ -115,19 +115,16 @@ class DlrmLearner(Learner):
             if ranks.count() > 1:
                 model = HybridDlrm(model)
         self.model, layers = model, [*model.bottom.parameters(), *model.top.parameters()]
-        everyone = torch.distributed.group.WORLD if ranks.count() > 1 else None
-        self.scaler = (
-            optim.GradScaler(device.type, 1024.0, enabled=self.mixed, process_group=everyone)
-            if fused
-            else torch.amp.GradScaler(device.type, 1024.0, enabled=self.mixed)
-        )
-        self.optimizers: list[Any] = [
-            torch.optim.SGD(layers, fused=True),
-            torch.optim.SGD(model.embeddings.parameters()),
-        ]
+        self.scaler: torch.amp.GradScaler
+        self.optimizers: list[Any]
         if fused:
+            everyone = torch.distributed.group.WORLD if ranks.count() > 1 else None
+            self.scaler = optim.GradScaler(device.type, 1024.0, enabled=self.mixed, process_group=everyone)
             sparse = optim.SparseSGD(model.embeddings.parameters(), in_backward=True, grad_scaler=self.scaler)
             self.optimizers = [optim.SGD(layers), sparse]
+        else:
+            self.scaler = torch.amp.GradScaler(device.type, 1024.0, enabled=self.mixed)
+            self.optimizers = [torch.optim.SGD(layers, fused=True), torch.optim.SGD(model.embeddings.parameters())]
         self.trainers = [*self.optimizers, self.scaler]
 
     def state_dict(self) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class LAMB(FusedOptimizer):
 
     def trust_ratios(self) -> dict[Tensor, Tensor]:
         """The ratio of each parameter that the last step updated, as a scalar on its device."""
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = self._params()
         ratios: dict[int, Tensor] = {}
         for identities, rows, flags, sums in self._measured:
             numbers = self._settings.table(sums.device, sums.dtype)[rows]

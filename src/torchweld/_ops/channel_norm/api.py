@@ -1,6 +1,6 @@
 """Batch norm, group norm and the per-channel affine map: checks, functions and modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -44,7 +44,8 @@ def check_batch_norm(
     eps: float,
     residual: Tensor | None,
     activation: str,
-) -> None:
+) -> list[Tensor]:
+    """Returns the running mean and variance, or nothing."""
     _check(input, eps, activation, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     _check_residual(residual, input, activation)
     running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
@@ -52,6 +53,7 @@ def check_batch_norm(
         raise ValueError("running_mean and running_var must both be given, or in training neither")
     if any(tensor.requires_grad for tensor in running):
         raise ValueError("running_mean and running_var must not require a gradient")
+    return running
 
 
 def _on_kernels(input: Tensor) -> bool:
@@ -88,8 +90,7 @@ def batch_norm(
         residual: Of the input's shape and dtype. With it, the activation is "relu" or "identity".
         activation: One of `bias_activation`'s.
     """
-    check_batch_norm(input, running_mean, running_var, weight, bias, training, eps, residual, activation)
-    running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
+    running = check_batch_norm(input, running_mean, running_var, weight, bias, training, eps, residual, activation)
     count = input.numel() // input.shape[1]
     if training and count == 1:
         raise ValueError(f"in training there must be more than 1 value per channel, got shape {tuple(input.shape)}")
@@ -145,10 +146,12 @@ def channel_affine(input: Tensor, weight: Tensor | None, bias: Tensor | None, ac
 
 
 class Activated(torch.nn.Module):
-    """Gives the norm that follows it in the bases an `activation` keyword."""
+    """Gives the layer that follows it in the bases an `activation` keyword."""
+
+    _activations: Collection[str] = ACTIVATIONS
 
     def __init__(self, *args: Any, activation: str = "identity", **kwargs: Any) -> None:
-        check_choice("activation", activation, ACTIVATIONS)
+        check_choice("activation", activation, self._activations)
         super().__init__(*args, **kwargs)
         self.activation = activation
 

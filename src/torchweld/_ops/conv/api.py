@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchweld._core.checks import check_broadcasts, check_choice, check_float, check_operand
 from torchweld._core.precision import autocast_dtype, cast
-from torchweld._ops.channel_norm.api import affine
+from torchweld._ops.channel_norm.api import Activated, affine
 from torchweld._ops.channel_norm.autograd import Form, gapless
 
 _Size = int | Sequence[int]
@@ -128,11 +128,8 @@ def conv3d(
     return _convolve(3, input, weight, bias, (stride, padding, dilation, groups), **epilogue)
 
 
-class _Conv(torch.nn.Module):
-    def __init__(self, *args: Any, activation: str = "identity", **kwargs: Any) -> None:
-        check_choice("activation", activation, _ACTIVATIONS)
-        super().__init__(*args, **kwargs)
-        self.activation = activation
+class _Conv(Activated):
+    _activations = _ACTIVATIONS
 
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         conv: Any = self
@@ -142,9 +139,6 @@ class _Conv(torch.nn.Module):
         geometry = conv.stride, padding, conv.dilation, conv.groups
         dims = len(conv.kernel_size)
         return _convolve(dims, input, conv.weight, conv.bias, geometry, None, residual, mask, self.activation)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):  # type: ignore[misc]

@@ -10,6 +10,7 @@ from torchweld._ops.dense.products import as_matrix
 from torchweld._ops.linear_loss import reference
 from torchweld._ops.linear_loss.autograd import LinearCrossEntropy, Options
 from torchweld._ops.loss.api import check_labels, check_loss_options
+from torchweld._ops.loss.reference import label_shares
 
 
 def _counted_rows(counted: Tensor, bound: int | None) -> Tensor | None:
@@ -64,10 +65,7 @@ def linear_cross_entropy(
     rows = _counted_rows(labels != ignore_index, max_targets)
     if rows is not None:
         features, labels = features.index_select(0, rows), labels.index_select(0, rows)
-    counted = labels != ignore_index
-    shares = counted.to(compute_dtype(dtype))
-    if weight is not None:
-        shares = shares * weight[labels.clamp(0, len(weight) - 1)]
+    shares = label_shares(labels, labels != ignore_index, weight, compute_dtype(dtype))
     divisor = shares.sum() if reduction == "mean" else shares.new_ones(())
 
     options = Options(ignore_index, label_smoothing, softcap or 0.0, z_loss)

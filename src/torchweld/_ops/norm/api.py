@@ -1,5 +1,6 @@
 """LayerNorm, RMSNorm and their residual forms: checks, functions and modules."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -55,14 +56,11 @@ def normalize(
         check_operand("input_bias", input_bias, features, input)
         sum_dtype = torch.promote_types(input.dtype, residual.dtype)
     if is_sharded(input):
-
-        def run(input: Tensor, residual: Any, weight: Any, bias: Any, input_bias: Any, shard: int) -> Any:
-            return normalize(
-                input, residual, features, weight, bias, eps, center, out_dtype, memory_efficient,
-                input_bias, p, residual_in_fp32, return_sum, shard,
-            )  # fmt: skip
-
-        return on_own_rows(run, dims, (input, residual), (weight, bias, input_bias))
+        run = functools.partial(
+            normalize, normalized_shape=features, eps=eps, center=center, out_dtype=out_dtype, p=p,
+            memory_efficient=memory_efficient, residual_in_fp32=residual_in_fp32, return_sum=return_sum,
+        )  # fmt: skip
+        return on_own_rows(run, dims, (input, residual), weight=weight, bias=bias, input_bias=input_bias)
     if eps is None:
         eps = torch.finfo(compute_dtype(sum_dtype)).eps
     if not eps >= 0:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 
-def on_own_rows(run: Callable[..., Any], dims: int, rows: Sequence[Any], parameters: Sequence[Any]) -> Any:
-    """Calls `run(*rows, *parameters, shard)` on local tensors. A plain tensor counts as the same on every rank.
+def on_own_rows(run: Callable[..., Any], dims: int, rows: Sequence[Any], **parameters: Any) -> Any:
+    """Calls `run(*rows, **parameters, shard=...)` on local tensors. A plain tensor counts as the same on every rank.
 
     Args:
         dims: How many of the last axes are normalized. Only a split of one of those, or a partial sum, is gathered.
@@ -43,7 +43,7 @@ def on_own_rows(run: Callable[..., Any], dims: int, rows: Sequence[Any], paramet
         shard = shard * mesh.size(axis) + split * mesh.get_local_rank(axis)
     result = run(
         *(local(tensor, placements, placements) for tensor in rows),
-        *(local(tensor, whole, summed) for tensor in parameters),
-        shard,
+        **{name: local(tensor, whole, summed) for name, tensor in parameters.items()},
+        shard=shard,
     )
     return tuple(map(spread, result)) if isinstance(result, tuple) else spread(result)

@@ -153,7 +153,7 @@ def _backward(
 
 
 @functools.cache
-def _tiling(block: int, backward: bool) -> dict[str, int]:
+def _tiling(block: int) -> dict[str, int]:
     if block > _WIDEST_IN_REGISTERS:
         return {"LOOPED": True, "ROWS": 1, "BLOCK": 8192, "num_warps": 8}
     block = max(block, 64)
@@ -179,7 +179,7 @@ def softmax_forward(
         mask = mask.expand(input.shape).reshape(-1, heads, queries, width)
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False))
         mask = mask.view(torch.int8) if mask.dtype == torch.bool else mask
-    tiling = _tiling(next_power_of_2(width), False)
+    tiling = _tiling(next_power_of_2(width))
     _forward(
         math.prod(batch) * heads * cdiv(queries, tiling["ROWS"]), input.contiguous(), mask, strides, seed, *outputs,
         *dropout_levels(p), scale, heads, queries, width, CAUSAL=is_causal, **tiling,
@@ -190,6 +190,6 @@ def softmax_backward(
     grad_input: Tensor, grad_out: Tensor, probabilities: Tensor, seed: Tensor | None, scale: float, p: float
 ) -> None:
     width = grad_out.shape[-1]
-    rows, tiling = grad_out.numel() // max(width, 1), _tiling(next_power_of_2(width), True)
+    rows, tiling = grad_out.numel() // max(width, 1), _tiling(next_power_of_2(width))
     tensors = grad_out.contiguous(), probabilities.contiguous(), seed, grad_input
     _backward(cdiv(rows, tiling["ROWS"]), *tensors, *dropout_levels(p), scale, rows, width, **tiling)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchweld._core.checks import require
 from torchweld._core.collectives import Group, stacked_over_ranks
 from torchweld._core.library import Function, refuse_double_backward
-from torchweld._core.precision import upcast
+from torchweld._ops.loss.reference import capped, label_shares
 
 
 class Options(NamedTuple):
@@ -46,10 +46,6 @@ class _Gathered(Function):
         return grad[ctx.rank], None
 
 
-def capped(logits: Tensor, softcap: float) -> Tensor:
-    return softcap * torch.tanh(upcast(logits) / softcap) if softcap else upcast(logits)
-
-
 def pick(logits: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The fields `picked` and `owners`."""
     label = target - options.first_class
@@ -80,9 +76,7 @@ def merge(
     peaks = ranks.peak.detach()
     peak = peaks.amax(0)
     log_total = torch.where(counted, (ranks.total * (peaks - peak).exp()).sum(0), 1.0).log()
-    shares = counted.to(peak.dtype)
-    if weight is not None:
-        shares = shares * weight[target.clamp(0, len(weight) - 1)]
+    shares = label_shares(target, counted, weight, peak.dtype)
     losses = (1 - options.smoothing) * shares * (peak - ranks.picked.sum(0) + log_total)
     if options.smoothing:
         above = torch.where(ranks.mass == 0, 0.0, peak - peaks + log_total)

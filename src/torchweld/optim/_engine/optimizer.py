@@ -204,12 +204,15 @@ class FusedOptimizer(Optimizer):
             raise ValueError(f"max_grad_norm limits one norm over all groups, so they must agree on it, got {limits}")
         return limits.pop()
 
+    def _params(self) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
+
     def _gradients(self, params: list[Tensor]) -> list[Any]:
         return list(map(_GRAD, params))
 
     def _gather(self) -> tuple[list[Tensor], list[Tensor], list[bool]]:
         """The parameters that have gradients, those gradients, and for every parameter whether it has one."""
-        params = list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
+        params = self._params()
         grads = self._gradients(params)
         present = list(map(operator.is_not, grads, itertools.repeat(None)))
         if not all(present):

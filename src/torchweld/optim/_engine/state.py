@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import filled, is_sharded, local, sharding_of
+from torchweld.optim._engine.sharding import filled, is_sharded, local, sharded_like, sharding_of
 from torchweld.optim._engine.tables import capturing
 
 _NARROW_DTYPES = (torch.float16, torch.bfloat16)
@@ -75,9 +75,7 @@ def _restored(name: str, value: Any, param: Tensor, slot: Slot) -> Tensor:
     keeps_dtype = slot.shape is None and {value.dtype, slot.dtype} <= {torch.float32, *_NARROW_DTYPES}
     copy: Any = _new(param, slot, value.dtype if keeps_dtype else slot.dtype)
     if is_sharded(copy) and not is_sharded(value):
-        from torch.distributed.tensor import distribute_tensor
-
-        value = distribute_tensor(value.to(param.device), copy.device_mesh, copy.placements, src_data_rank=None)
+        value = sharded_like(value.to(param.device), copy)
     return copy.copy_(value.to_dense() if value.is_sparse else value)
 
 
