@@ -173,14 +173,22 @@ def test_half_weights_keep_sharded_masters(group):
 
 
 @on_ranks(2)
-def test_pruned_weights_stay_pruned(group):
-    layer = torch.nn.Linear(16, 8, device=DEVICE)
-    sharded, pruner = ShardedAdam(layer.parameters(), mesh=mesh_of(group)), sparsity.Pruner(layer)
-    pruner.prune(), pruner.attach(sharded)
-    before = layer.weight.detach().clone()
-    layer(randn(3, 16)).square().sum().backward()
-    sharded.step()
-    assert_same(layer.weight == before, before == 0)
+def test_pruned_weights_stay_pruned_and_their_gradients_count_in_no_norm(group):
+    layer = torch.nn.Conv2d(16, 8, 2, device=DEVICE).to(memory_format=torch.channels_last)
+    plain, input = copy.deepcopy(layer), randn(3, 16, 2, 2)
+    optimizers = (
+        ShardedLAMB(layer.parameters(), mesh=mesh_of(group), **OPTIONS),
+        optim.LAMB(plain.parameters(), **OPTIONS),
+    )
+    for model, optimizer in zip((layer, plain), optimizers, strict=True):
+        pruner = sparsity.Pruner(model)
+        pruner.prune(), pruner.attach(optimizer)
+        for _ in range(2):
+            model(input).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert_same(layer.weight != 0, pruner.masks["weight"])
+    assert_close(layer.state_dict(), plain.state_dict())
+    assert_close(*(optimizer.grad_norm for optimizer in optimizers))
 
 
 @pytest.mark.parametrize("reduce_dtype", [None, torch.bfloat16])

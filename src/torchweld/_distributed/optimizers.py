@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchweld._core.checks import check_choice, check_float
-from torchweld._core.collectives import place_in
+from torchweld._core.collectives import chunk_of, place_in
 from torchweld._distributed.bucket import as_shard
 from torchweld._distributed.reducer import Reducer
 from torchweld.optim import LAMB, Adam, AdamW
+from torchweld.optim._engine.masking import Masks
 from torchweld.optim._engine.optimizer import FusedOptimizer, check_positive
 from torchweld.optim._engine.settings import Group
 from torchweld.optim._engine.sharding import is_sharded
@@ -22,7 +23,6 @@ from torchweld.optim._engine.sharding import is_sharded
 class _Sharded(FusedOptimizer):
     """The engine steps a DTensor in each parameter's place, so its norms and its skips are already global."""
 
-    _masks_in_its_pass = False
     _reducer: Reducer
 
     def __init__(
@@ -47,6 +47,7 @@ class _Sharded(FusedOptimizer):
             mesh = DeviceMesh.from_group(world, self._params()[0].device.type)
         self._reducer = Reducer(mesh, bucket_cap_mb * 2**20, reduce_dtype)
         self._reduced: dict[Tensor, Tensor | None] = {}
+        self._own_masks: dict[Tensor, Tensor] = {}
         self._reducer.adopt(self._params())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,6 +83,13 @@ class _Sharded(FusedOptimizer):
         if param in self._reducer.shards:
             return self._reducer.shards[param]
         return as_shard(param.new_empty(param.numel()), param, self._reducer.mesh)  # A frozen one may load state.
+
+    def _mask(self, param: Tensor, masks: Masks) -> Tensor:
+        mesh = self._reducer.mesh
+        rows = chunk_of(len(param), mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
+        # Kept, because it may be a copy, and the kernel holds only its address.
+        mask = self._own_masks[param] = masks.of(param)[rows.start : rows.stop].contiguous()
+        return mask
 
     def _gradients(self, params: list[Tensor]) -> list[Any]:
         return list(map(self._reduced.get, params))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchweld import nn, optim
+from torchweld._capture import CapturedStep
 from torchweld._recipes import ranks
 from torchweld._recipes.recipe import Learner
 from torchweld._recipes.text import VOCABULARY, Batch, load_corpus, sample_batch
@@ -83,6 +84,9 @@ class BertLearner(Learner):
             else torch.optim.AdamW(params, betas=betas, fused=True)
         )
         self.trainers = [self.optimizer]
+        # Python takes longer to launch our step than the GPU takes to run it.
+        captured = fused and device.type == "cuda" and ranks.count() == 1
+        self._learn = CapturedStep(self._learn_from, warmup=1) if captured else self._learn_from
 
     def _loss(self, model: torch.nn.Module, batch: Batch) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
@@ -91,8 +95,10 @@ class BertLearner(Learner):
     def train_step(self, batch: Batch, step: int) -> Tensor:
         torch.manual_seed(step * ranks.count() + ranks.rank())  # So that a resumed run draws the same dropout masks.
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.size, step)
-        own = batch.take(ranks.own_rows(self.size.batch)) if ranks.count() > 1 else batch
-        loss = ranks.weighed(self._loss(self._parallel, own), self.size.batch)
+        return self._learn(batch.take(ranks.own_rows(self.size.batch)) if ranks.count() > 1 else batch)
+
+    def _learn_from(self, batch: Batch) -> Tensor:
+        loss = ranks.weighed(self._loss(self._parallel, batch), self.size.batch)
         loss.backward()
         if not self.fused:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

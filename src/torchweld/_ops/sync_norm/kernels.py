@@ -46,7 +46,9 @@ def _merge(
         targets = (mean, squares / tl.maximum(total - 1.0, 1.0))
         for index in tl.static_range(2):
             place = running[index] + channel * running_strides[index]
-            tl.store(place, (1.0 - momentum) * load(place, live) + momentum * targets[index], mask=live & (total > 0))
+            moved = (1.0 - momentum) * load(place, live) + momentum * targets[index]
+            tl.debug_barrier()  # Several threads may read a value that one of them writes.
+            tl.store(place, moved, mask=live & (total > 0))
 
 
 def merge_reports(

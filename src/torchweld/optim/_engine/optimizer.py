@@ -132,6 +132,10 @@ class FusedOptimizer(Optimizer):
         """What a step writes for this parameter, and what its state is shaped like."""
         return param
 
+    def _mask(self, param: Tensor, masks: Masks) -> Tensor:
+        """The part of the parameter's mask that goes with this rank's part of `_target`."""
+        return masks.of(param)
+
     def _all_slots(self, param: Tensor, group: Group) -> dict[str, Slot]:
         return states.all_slots(param, group, self._slots(param, group))
 
@@ -259,7 +263,7 @@ class FusedOptimizer(Optimizer):
         del flags["state_dtype"]
         for masks in self._attached_masks if self._masks_in_its_pass else ():
             if param in masks:
-                tensors["mask"], flags["masked"] = masks.of(param), True
+                tensors["mask"], flags["masked"] = self._mask(param, masks), True
         return Member(slot, {"target": self._target(param), "grad": grad, **tensors}, extras, Flags(**flags))
 
     def _control(self, controls: Controls, buckets: Sequence[Bucket], limit: float | None) -> None:
