@@ -17,7 +17,7 @@ from torchweld.optim._engine.rounding_kernels import nearest, stochastic_rows
 from torchweld.optim._engine.rows import RowGradient, RowUpdate
 from torchweld.optim._engine.rule import record_type
 
-_TILE_AREA = 1024
+_TILE_AREA = 512
 
 
 @triton.jit
@@ -79,7 +79,8 @@ def _walk_spans(
     start, head = lane * span, next_values + 2 * lane * WIDTH + column
     before = tl.load(keys + start - 1, mask=(start > 0) & (start < count), other=-1)
     key, item = tl.load(keys + start, mask=start < count, other=-1), _item(order, start, count)
-    opening, last, total = tl.where(key == before, key, -1), key, tl.zeros((ROWS, BLOCK), tl.float32)
+    opening, closing = tl.where(key == before, key, -1), tl.full(key.shape, -1, key.dtype)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
     following = tl.load(keys + start + 1, mask=start + 1 < count, other=-1)
     for offset in range(tl.minimum(span, count - first_lane * span)):
         # Every load of a step is issued before the first is used, and the indices a step ahead.
@@ -112,9 +113,9 @@ def _walk_spans(
             else:
                 tl.store(tables[index] + cell, state[index - 1], mask=mask)
         tl.store(head, total, mask=ends & (key == before) & (column < WIDTH))
-        total, last, key, following, item = tl.where(ends, 0.0, total), key, following, later, next_item
+        total, closing = tl.where(ends, 0.0, total), tl.where(ends, -1, key)
+        key, following, item = following, later, next_item
 
-    closing = tl.where(key == last, key, -1)
     tl.store(head, tl.zeros_like(total), mask=(closing >= 0) & (closing == opening) & (column < WIDTH))
     tl.store(head + WIDTH, total, mask=(closing >= 0) & (column < WIDTH))
     if first_column == 0:
