@@ -59,6 +59,7 @@ def capture(function):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         result = function()
+    torch.cuda.current_stream().wait_stream(stream)  # Starting a capture writes the generator's state on that stream.
     return graph, result
 
 

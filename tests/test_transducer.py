@@ -158,5 +158,7 @@ def test_equals_torchaudio(backend):
     theirs = pytest.importorskip("torchaudio.functional").rnnt_loss
     logits, targets = randn(4, 4, 4, CLASSES, grad=True), torch.randint(CLASSES - 1, (4, 3), device=DEVICE).int()
     lengths = torch.tensor([FRAMES, [2, 3, 1, 1]], device=DEVICE).int()
-    results = [loss(logits, targets, *lengths, reduction="none") for loss in (functional.rnnt_loss, theirs)]
+    ours = functional.rnnt_loss(logits, targets, *lengths, reduction="none")
+    # On a GPU, torchaudio is wrong for a sample of one frame.
+    results = ours, theirs(logits.cpu(), targets.cpu(), *lengths.cpu(), reduction="none").to(DEVICE)
     torch.testing.assert_close(*(with_gradient(losses, logits) for losses in results), rtol=1e-5, atol=1e-5)

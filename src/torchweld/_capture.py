@@ -34,7 +34,7 @@ class CapturedStep:
             raise ValueError(f"warmup and max_graphs must be at least 1, got {warmup} and {max_graphs}")
         self._step, self._warmup, self._max_graphs = step, warmup, max_graphs
         self._recordings: dict[Any, _Recording] = {}
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: Any = None
         self._pool: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +53,8 @@ class CapturedStep:
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, self._pool, self._stream):
                     recording.result = _detached(self._step(*static_args, **static_kwargs))
+                # Starting a capture writes the generator's state on that stream, and a replay writes it on this one.
+                torch.cuda.current_stream().wait_stream(self._stream)
                 recording.graph, self._pool = graph, graph.pool()
             recording.graph.replay()
             return pytree.tree_map_only(Tensor, Tensor.clone, recording.result)

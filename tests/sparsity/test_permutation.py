@@ -17,7 +17,7 @@ def kept(weight, orders):
 
 
 def uneven(rows, channels):
-    return randn(rows, channels) * randn(channels).exp()
+    return (torch.randn(rows, channels) * torch.randn(channels).exp()).to(DEVICE)
 
 
 @pytest.mark.parametrize("channels", [8, 12])
