@@ -4,6 +4,7 @@ Usage: python offline_compiler.py CAPABILITY. Prints one JSON line for each dist
 It is a program of its own because Triton cannot both interpret and compile in one process.
 """
 
+import ast
 import json
 import os
 import re
@@ -13,12 +14,14 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 
 from torchweld import nn, optim, sparsity
 from torchweld._bench.accuracy import evaluate
 from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
 from torchweld._core import backend, launch
+from torchweld._ops.attention.batched import attend_if_faster
 from torchweld._ops.pruning.autograd import kept_sums
 from torchweld._ops.split_loss.autograd import split_loss_backward
 from torchweld._ops.sync_norm.autograd import merge_reports
@@ -42,6 +45,23 @@ def compile_instead_of_launching(capability, report):
     launch.Kernel.__call__ = build
 
 
+def refuse_lost_assignments():
+    """After `last = key`, Triton takes `last = key` in a loop for no change, although `key` moves on.
+
+    It then compiles a wrong kernel with no warning, and the interpreter runs the right one.
+    """
+    find_carries = CodeGenerator._find_carries
+
+    def checked(generator, loop, before, *arguments, **options):
+        found = find_carries(generator, loop, before, *arguments, **options)
+        names = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        for name in {node.id for node in names} & before.keys() - set(found[0]):
+            assert not any(before[name] is before[carried] for carried in found[0]), f"the loop loses {name}"
+        return found
+
+    CodeGenerator._find_carries = checked
+
+
 def describe(kernel, constants, compiled):
     loads = re.findall(r"ld\.global\S*|cp\.async\.c[ga]\S*", compiled.asm["ptx"])
     wide = any(re.search(r"v4\.[bf]32|v2\.b64|async\.cg", load) for load in loads)
@@ -52,6 +72,8 @@ def run_ops(device, dtype):
     make = Maker(device, dtype)
     for case in CASES.values():
         evaluate(case.ours, case.inputs(make, *case.shapes[0]))
+    query, visible = make(2, 2, 16, 64), torch.ones(16, 16, dtype=torch.bool, device=device)
+    attend_if_faster(query, query, query, visible, 0.1).sum().backward()
     # The widest rows that stay in registers need the most shared memory.
     for name, width in [
         ("add_layer_norm", 8192),
@@ -114,5 +136,6 @@ def run_everything(device, dtype):
 
 
 if __name__ == "__main__":
+    refuse_lost_assignments()
     compile_instead_of_launching(int(sys.argv[1]), describe)
     run_everything(torch.device("cpu"), torch.bfloat16)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, HALF, maker, randn, run_python, saved_tensors
+from support import DEVICE, HALF, maker, randn, run_python, saved_tensors, with_gradients
 
 from torchweld import functional, nn
 from torchweld._bench.accuracy import check_case
@@ -14,10 +14,6 @@ from torchweld._bench.cases import CASES
 
 def bounds(*lengths):
     return torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE)
-
-
-def with_gradients(out, tensors):
-    return [out, *torch.autograd.grad(out.sin().sum(), tensors)]
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -36,8 +32,17 @@ def test_cross_attention_with_empty_sequences_and_spare_tokens(is_causal, backen
         for index, (q, k, v) in enumerate(zip(*sequences, strict=True))
     ]
     torch.testing.assert_close(
-        with_gradients(out, tensors), with_gradients(torch.cat(parts, 1).transpose(0, 1), tensors)
+        with_gradients(out, *tensors), with_gradients(torch.cat(parts, 1).transpose(0, 1), *tensors)
     )
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0])
+def test_a_scale_that_is_not_positive(scale, backend):
+    tensors = [randn(5, 1, 8, grad=True) for _ in range(3)]
+    query, key, value = (tensor.transpose(0, 1) for tensor in tensors)
+    expected = ((query @ key.mT * scale).softmax(-1) @ value).transpose(0, 1)
+    out = functional.varlen_attention(*tensors, bounds(5), scale=scale)
+    torch.testing.assert_close(with_gradients(out, *tensors), with_gradients(expected, *tensors))
 
 
 @pytest.mark.parametrize("size", [1, 40, 128, 256])
@@ -69,7 +74,7 @@ def test_a_packed_layer_equals_its_sequences_one_by_one(is_causal, backend):
     layer, src = nn.TransformerLayer(16, 2, 24, 0.0, norm_first=is_causal, device=DEVICE), randn(9, 16, grad=True)
     packed = layer(src, is_causal=is_causal, cu_seqlens=bounds(4, 5))
     separate = torch.cat([layer(part, is_causal=is_causal) for part in src.split([4, 5])])
-    torch.testing.assert_close(*(with_gradients(out, [src, *layer.parameters()]) for out in (packed, separate)))
+    torch.testing.assert_close(*(with_gradients(out, src, *layer.parameters()) for out in (packed, separate)))
     with pytest.raises(ValueError, match="packed batch"):
         layer(src, src_key_padding_mask=torch.zeros(9, device=DEVICE), cu_seqlens=bounds(4, 5))
 
@@ -97,7 +102,7 @@ def test_multihead_attention_equals_torchs(options, shapes, masks, need_weights,
     tensors, masks, outcomes = [randn(*shape, grad=True) for shape in shapes], masks(), []
     for module in twins(**options):
         out, weights = module(*[*tensors, tensors[-1], tensors[-1]][:3], need_weights=need_weights, **masks)
-        outcomes.append([weights, *with_gradients(out, [*tensors, *module.parameters()])])
+        outcomes.append([weights, *with_gradients(out, *tensors, *module.parameters())])
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
 
 

@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, channels_last, randn, saved_tensors, with_gradients
+from support import DEVICE, HALF, channels_last, maker, randn, saved_tensors, with_gradients
 
 from torchweld import functional, nn
+from torchweld._bench.accuracy import check_case
+from torchweld._bench.cases.conv import BOTTLENECK
 
 
 @pytest.mark.parametrize("activation", ["relu", "identity"])
@@ -80,3 +82,17 @@ def test_the_bottleneck_equals_torchvisions_in_evaluation(in_channels, stride, b
     input = channels_last(randn(2, in_channels, 5, 6)).requires_grad_()
     results = [with_gradients(block(input), input, block.conv1.weight) for block in (ours, theirs)]
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("hooked", [None, "conv1", "conv3", "bn3"])
+def test_the_bottleneck_in_16_bits_gives_its_input_the_whole_gradient(hooked):
+    case, calls = BOTTLENECK, []
+    inputs = case.inputs(maker(HALF), 2, 32, 4, 5)
+    for name, margin in (("bn1", 1.0), ("bn2", 1.0), ("bn3", 20.0)):  # So that no rounding flips a ReLU.
+        norm = inputs["block"].get_submodule(name)
+        norm.weight.mul_(margin / 20), norm.bias.fill_(margin), norm.bias[::3].neg_()
+    if hooked:
+        inputs["block"].get_submodule(hooked).register_forward_hook(lambda *_: calls.append(hooked))
+    check_case(case, inputs)
+    assert calls == [hooked] * bool(hooked)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICE, HALF, randn
+from support import DEVICE, HALF, maker, randn
 
+from torchweld._bench.accuracy import check_case
+from torchweld._bench.cases import CASES
 from torchweld.functional import index_mul_2d
 
 
@@ -23,3 +25,10 @@ def test_mixed_dtypes_promote(backend):
 def test_an_index_outside_the_table_is_reported(row, backend):
     with pytest.raises(IndexError, match="out of"):
         index_mul_2d(randn(3, 5), randn(1, 5), torch.tensor([row]))
+
+
+@pytest.mark.kernels
+def test_a_table_larger_than_the_cache_is_taken_in_ranges(monkeypatch):
+    monkeypatch.setattr("torchweld._ops.index_mul.kernels._CACHED_BYTES", 200)
+    case = CASES["index_mul_2d"]
+    check_case(case, case.inputs(maker(), 50, 7, 8))

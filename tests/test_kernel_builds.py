@@ -13,6 +13,8 @@ pytestmark = pytest.mark.kernels
 # sm_86 and sm_89 run what sm_80 does, with the least shared memory of any supported card.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 STREAMING = ("._forward", "._backward", "._sweep", "._pack_heads", "._frozen_backward", "._score", "._walk_spans")
+# Only the PTX and the shared memory are read, so the machine code need not be fast.
+QUICKLY = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 def all_kernels():
@@ -42,7 +44,7 @@ def test_every_kernel_is_launched(monkeypatch):
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_builds_and_fits(capability):
-    result = run_python(ROOT / "tests" / "offline_compiler.py", capability)
+    result = run_python(ROOT / "tests" / "offline_compiler.py", capability, **QUICKLY)
     assert result.returncode == 0, result.stderr[-4000:]
     builds = [json.loads(line) for line in result.stdout.splitlines()]
     assert {build["kernel"] for build in builds} == all_kernels()

@@ -1,6 +1,7 @@
 """The rule for a library's attention module, whose own forward goes on running.
 
-Its rotary function is replaced for this instance alone. In self-attention, its three projections run as one.
+Its rotary function, and with dropout its SDPA, are replaced for this instance alone.
+In self-attention, its three projections run as one.
 """
 
 import contextvars
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchweld._accelerate import probe
+from torchweld._accelerate import probe, sdpa
 from torchweld._accelerate.residual import offer_port
 from torchweld._accelerate.swap import (
     Forward,
@@ -23,12 +24,12 @@ from torchweld._accelerate.swap import (
     Unfit,
     acts_as,
     can_multiply,
-    has_plain_parameters,
     linear_parts,
     linear_sizes,
     own_class,
     suit_kernels,
 )
+from torchweld._core.modules import has_plain_parameters
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.dense.steps import project, project_together
 from torchweld._ops.rotary.api import rotary
@@ -68,12 +69,17 @@ class ProjectionFusion(Fusion):
     def run(self, module: Any, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) != 1 or not torch.is_grad_enabled():
             return original(module, *args, **kwargs)
-        (input,), siblings = args, _SIBLINGS.get()
+        result = sdpa.run_directly(self._project, module, args[0])
+        return original(module, *args, **kwargs) if result is None else result
+
+    @staticmethod
+    def _project(module: Any, input: Tensor) -> Tensor | None:
+        siblings = _SIBLINGS.get()
         if siblings is not None and (result := siblings.take(module, input)) is not None:
             return result
-        fits = suit_kernels(args) and has_plain_parameters(module) and can_multiply(input, module.weight)
+        fits = suit_kernels([input]) and has_plain_parameters(module) and can_multiply(input, module.weight)
         if not fits or input.is_inference():
-            return original(module, *args, **kwargs)
+            return None
         if siblings is not None:
             siblings.compute(module, input)
             if (result := siblings.take(module, input)) is not None:
@@ -130,6 +136,7 @@ def _base_layer(child: Any) -> Any:
 class AttentionFusion(Fusion):
     siblings: tuple[str, ...]
     width: int
+    dropouts: tuple[str, ...]
     rotary_name: str | None = None
     interleaved: bool = False
 
@@ -141,6 +148,8 @@ class AttentionFusion(Fusion):
         if self.rotary_name is not None:
             theirs = inspect.unwrap(original).__globals__[self.rotary_name]
             original = _with_our_rotary(original, self.rotary_name, theirs, self.interleaved)
+        if module.training and sdpa.drops(module, self.dropouts) and not torch._C._are_functorch_transforms_active():
+            original = functools.partial(sdpa.run_redirected, original)
         # With a second such tensor it may be cross-attention, where the layers have different inputs.
         tensors = {id(value) for value in (*args, *kwargs.values()) if _holds_features(value, self.width)}
         layers = [_base_layer(module._modules.get(name)) for name in self.siblings] if len(tensors) == 1 else []
@@ -189,13 +198,15 @@ def match(module: Module) -> Fusion | None:
     width = statistics.mode(widths.values())
     alike = tuple(name for name in widths if widths[name] == width)
     siblings = alike[:3] if len(alike) >= 3 else ()  # A wrong guess wastes a product, and changes no result.
+    dropouts = sdpa.dropout_names(module)
     if name := _rotary_name(module):
         for interleaved in (False, True):
             try:
-                (candidate := AttentionFusion(siblings, width, name, interleaved)).check(module)
+                (candidate := AttentionFusion(siblings, width, dropouts, name, interleaved)).check(module)
             except Unfit:
                 continue
             return candidate
         raise Unfit(f"its {name} is not a rotary embedding that we know")
     has_heads = any("head" in attribute for attribute in vars(module))
-    return AttentionFusion(siblings, width) if has_heads and siblings else None
+    calls_sdpa = "attention" in own_class(module).__name__.lower() and sdpa.drops(module, dropouts)
+    return AttentionFusion(siblings, width, dropouts) if has_heads and (siblings or calls_sdpa) else None

@@ -29,6 +29,8 @@ class BlockFusion(Fusion):
     def _still_fits(self, children: dict[str, Any]) -> bool:
         if tuple(children) != self.children or not can_bypass(children, self.absorbed):
             return False
+        if len(self.linears) == 1:
+            return True
         # The trace saw one dtype throughout. T5, for one, casts between layers that differ.
         weights = (getattr(children[name], "weight", None) for name in self.linears)
         return len({weight.dtype for weight in weights if isinstance(weight, torch.Tensor)}) <= 1

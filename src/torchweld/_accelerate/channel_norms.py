@@ -9,16 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchweld._accelerate import probe
-from torchweld._accelerate.swap import (
-    Forward,
-    Fusion,
-    Unfit,
-    acts_as,
-    can_bypass,
-    has_plain_parameters,
-    own_class,
-    suit_kernels,
-)
+from torchweld._accelerate.swap import Forward, Fusion, Unfit, acts_as, can_bypass, own_class, suit_kernels
+from torchweld._core.modules import has_plain_parameters
 from torchweld._ops.channel_norm.api import group_norm, run_batch_norm
 
 _BATCH_NORMS = {torch.nn.BatchNorm1d: 3, torch.nn.BatchNorm2d: 4, torch.nn.BatchNorm3d: 5}

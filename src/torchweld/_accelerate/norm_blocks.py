@@ -17,7 +17,8 @@ from torch.nn import Module
 from torchweld._accelerate import probe
 from torchweld._accelerate.channel_norms import DEFERRAL, is_bare, is_channel_norm, sample_input
 from torchweld._accelerate.pending import ACTIVATIONS, Pending, settled
-from torchweld._accelerate.swap import Forward, Fusion, acts_as, is_unobserved, own_class
+from torchweld._accelerate.swap import Forward, Fusion, acts_as, own_class
+from torchweld._core.modules import is_unobserved
 from torchweld._core.versions import saved_tensor_hooks
 
 # They return their input, or hand it straight to one of `ACTIVATIONS`.

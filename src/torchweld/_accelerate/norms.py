@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchweld._accelerate import probe
-from torchweld._accelerate.swap import Forward, Fusion, Unfit, acts_as, has_plain_parameters, suit_kernels
+from torchweld._accelerate.swap import Forward, Fusion, Unfit, acts_as, suit_kernels
+from torchweld._core.modules import has_plain_parameters
 from torchweld._core.precision import autocast_dtype, upcast
 from torchweld._ops.norm.api import normalize
 

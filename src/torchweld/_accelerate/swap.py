@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as hook_registry
 
 from torchweld._core.backend import reference_is_forced, use_kernels
+from torchweld._core.modules import is_unobserved
 from torchweld._core.precision import autocast_dtype
 
 _FUSION = "_torchweld_fusion"
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 Forward = Callable[..., Any]
 
 
@@ -79,21 +78,9 @@ def unswap(module: Module) -> None:
         module.__class__ = own_class(module)
 
 
-def is_unobserved(module: Module) -> bool:
-    """Whether calling the module does no more than its class's forward, on ordinary tensors."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    if hooks or "forward" in module.__dict__ or hook_registry._has_any_global_hook():
-        return False
-    return has_plain_parameters(module)
-
-
 def can_bypass(children: dict[str, Any], absorbed: Iterable[tuple[str, type]]) -> bool:
     """Whether each child that a fusion no longer calls is still of its class, and unobserved."""
     return all(own_class(children[name]) is kind and is_unobserved(children[name]) for name, kind in absorbed)
-
-
-def has_plain_parameters(module: Module) -> bool:
-    return _PLAIN_TYPES.issuperset(map(type, module._parameters.values()))
 
 
 def acts_as(module: Any, kind: type[Module]) -> bool:

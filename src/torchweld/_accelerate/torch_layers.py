@@ -7,16 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchweld._accelerate import probe
-from torchweld._accelerate.swap import (
-    Forward,
-    Fusion,
-    Unfit,
-    acts_as,
-    has_plain_parameters,
-    is_unobserved,
-    own_class,
-    suit_kernels,
-)
+from torchweld._accelerate.swap import Forward, Fusion, Unfit, acts_as, own_class, suit_kernels
+from torchweld._core.modules import has_plain_parameters, is_unobserved
 from torchweld._transformer.attention import MultiheadAttention
 from torchweld._transformer.layer import Masks, activation_name, run_layer
 

@@ -26,16 +26,16 @@ def _describe(arguments: Sequence[Any], positions: Sequence[int], key: list[Any]
         argument = values[position]
         if argument is None:
             key.append(None)
-        elif isinstance(argument, Tensor):
-            address = values[position] = argument.data_ptr()
-            key.append((argument.dtype,) if address & 15 else argument.dtype)
-        elif type(argument) is int:
+        elif (kind := type(argument)) is int:
             key.append(1 if argument == 1 else (argument & 15 == 0, argument.bit_length() < 32))
-        elif type(argument) is tuple:
+        elif kind is tuple:
             key.append(-len(argument))
             values[position] = tuple(_describe(argument, range(len(argument)), key))
+        elif kind is Tensor or issubclass(kind, Tensor):
+            address = values[position] = argument.data_ptr()
+            key.append((argument.dtype,) if address & 15 else argument.dtype)
         else:
-            key.append(type(argument))
+            key.append(kind)
     return values
 
 
@@ -80,6 +80,11 @@ class Kernel:
         stream = torch._C._cuda_getCurrentRawStream(device)
         head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
         compiled.run(*head, *values, *self._constant_slots)
+
+
+def register_limit(registers: int) -> dict[str, int]:
+    """The launch option that caps each thread's registers. Only NVIDIA's compiler has one."""
+    return {"maxnreg": registers} if torch.version.hip is None else {}
 
 
 def cdiv(numerator: int, denominator: int) -> int:

@@ -14,16 +14,10 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(0, 1 << 62, (), dtype=torch.int64, device=device)
 
 
-def random_bits(
-    seed: Tensor, rows: int, width: int, stream: int = 0, first_row: int = 0, full_width: int | None = None
-) -> Tensor:
-    """`[rows, width]` uniform integers below `RANDOM_VALUES`, from the left of a matrix that may be larger.
-
-    One Philox counter serves eight adjacent columns.
-    """
-    groups, full_groups = (width + 7) // 8, ((width if full_width is None else full_width) + 7) // 8
-    row = torch.arange(first_row, first_row + rows, device=seed.device)
-    counter = (row[:, None] * full_groups + torch.arange(groups, device=seed.device)).flatten()
+def random_bits(seed: Tensor, rows: int, width: int, stream: int = 0) -> Tensor:
+    """`[rows, width]` uniform integers below `RANDOM_VALUES`. One Philox counter serves eight adjacent columns."""
+    groups = (width + 7) // 8
+    counter = torch.arange(rows * groups, device=seed.device)
     words = [counter & _WORD, counter >> 32, torch.full_like(counter, stream), torch.zeros_like(counter)]
     key_low, key_high = seed & _WORD, (seed >> 32) & _WORD
     for _ in range(PHILOX_ROUNDS):
@@ -44,10 +38,8 @@ def dropout_levels(p: float) -> tuple[int, float]:
     return round(p * RANDOM_VALUES), 1.0 / (1.0 - p) if p < 1.0 else 0.0
 
 
-def drop(
-    values: Tensor, seed: Tensor, p: float, width: int, first_row: int = 0, full_width: int | None = None
-) -> Tensor:
+def drop(values: Tensor, seed: Tensor, p: float, width: int) -> Tensor:
     """Dropout on `values` seen as rows of `width` elements."""
     threshold, factor = dropout_levels(p)
-    keep = random_bits(seed, values.numel() // max(width, 1), width, 0, first_row, full_width) >= threshold
+    keep = random_bits(seed, values.numel() // max(width, 1), width) >= threshold
     return torch.where(keep.reshape(values.shape), values * factor, 0.0)

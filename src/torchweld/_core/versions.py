@@ -42,6 +42,15 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def backward_keeps_graph() -> bool:
+    """Whether the running backward pass leaves its saved tensors for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
 # Newer versions of torch rename these two. Builds without torch.distributed have neither name.
 all_gather_single: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
 reduce_scatter_single: Any = getattr(dist, "reduce_scatter_single", None) or getattr(

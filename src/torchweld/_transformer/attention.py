@@ -9,11 +9,12 @@ from torch import Tensor
 from torchweld._core.checks import check_float, check_probability
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.attention.api import varlen_attention
+from torchweld._ops.attention.batched import attend_if_faster
 from torchweld._ops.dense.steps import project, project_heads
 from torchweld._ops.norm.api import LayerNorm, normalize
 from torchweld._ops.pointwise.api import dropout_add
 from torchweld._ops.softmax.api import masked_softmax
-from torchweld._transformer.masks import check_masks, merge_masks
+from torchweld._transformer.masks import additive, check_masks, merge_masks
 
 
 def check_input(name: str, input: Tensor, dims: int, width: int, weight: Tensor) -> None:
@@ -43,6 +44,17 @@ def _project(module: torch.nn.MultiheadAttention, query: Tensor, key: Tensor, va
     return projected
 
 
+def _context(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool) -> Tensor:
+    if p and (mask is None or mask.dtype == torch.bool):
+        context = attend_if_faster(query, key, value, None if mask is None else ~mask, p, is_causal)
+        if context is not None:
+            return context
+    # Given booleans, cuDNN lets a query with every key hidden attend to them all.
+    return F.scaled_dot_product_attention(
+        query, key, value, None if mask is None else additive(mask, query), p, is_causal
+    )
+
+
 def attend(
     module: torch.nn.MultiheadAttention,
     query: Tensor,
@@ -63,7 +75,7 @@ def attend(
         weights = masked_softmax(query * module.head_dim**-0.5 @ key.mT, mask, is_causal=is_causal, dropout_p=p)
         context = weights @ value
     else:
-        context = F.scaled_dot_product_attention(query, key, value, mask, p, is_causal)
+        context = _context(query, key, value, mask, p, is_causal)
     return context.permute(from_heads).flatten(2), weights
 
 

@@ -1,10 +1,10 @@
-"""Turns the masks of torch's transformer layers into the one additive mask that attention takes."""
+"""Turns the masks of torch's transformer layers into the one mask that attention takes."""
 
 import torch
 from torch import Tensor
 
 
-def _additive(mask: Tensor, query: Tensor) -> Tensor:
+def additive(mask: Tensor, query: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return query.new_zeros(mask.shape).masked_fill_(mask, -torch.inf)
     return mask.to(query.dtype)
@@ -34,17 +34,17 @@ def check_masks(
 def merge_masks(
     attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool, query: Tensor, keys: int
 ) -> Tensor | None:
-    """The mask to add to the scores of a `[batch, heads, queries, size]` query; None if `is_causal` says it all."""
+    """The mask for a `[batch, heads, queries, size]` query, boolean if both are; None if `is_causal` says it all."""
     batch, heads, queries, _ = query.shape
     if is_causal:
         if key_padding_mask is None:
             return None
         attn_mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu_(1)
-    mask = None
+    masks = []
     if attn_mask is not None:
-        mask = _additive(attn_mask, query)
-        mask = mask.unflatten(0, (batch, heads)) if mask.dim() == 3 else mask[None, None]
+        masks.append(attn_mask.unflatten(0, (batch, heads)) if attn_mask.dim() == 3 else attn_mask[None, None])
     if key_padding_mask is not None:
-        padding = _additive(key_padding_mask, query)[:, None, None]
-        mask = padding if mask is None else mask + padding
-    return mask
+        masks.append(key_padding_mask[:, None, None])
+    if any(mask.dtype != torch.bool for mask in masks):
+        masks = [additive(mask, query) for mask in masks]
+    return masks[0] + masks[1] if len(masks) == 2 else masks[0] if masks else None

@@ -11,6 +11,8 @@ from torchweld._bench.accuracy import check_case
 from torchweld._bench.benchmark import OURS, Benchmark, Run, forward_and_backward
 from torchweld._bench.case import Case, Drop, Inputs, Maker
 from torchweld._bench.cases.layer import parameter_inputs
+from torchweld._core.random import draw_seed
+from torchweld._ops.attention.reference import drop_scores, query_noise
 
 # Tokens, sequences, heads, key heads and head size. The last head is cut into slabs.
 _SHAPES = [(40, 3, 2, 2, 16), (150, 2, 4, 2, 24), (20, 2, 1, 1, 272)]
@@ -38,9 +40,11 @@ def _packed(name: str, is_causal: bool, p: float) -> Case:
         key, value = (tensor.repeat_interleave(heads // key.shape[1], 1) for tensor in (key, value))
         scores = torch.einsum("qhd,khd->qhk", query, key) * size**-0.5
         weights = scores.masked_fill(hidden[:, None], -torch.inf).softmax(-1)
-        # Our masks count keys from the start of their sequence.
-        kept = drop(torch.ones_like(weights), p, tokens)[..., token - cu_seqlens[sequence]]
-        return torch.einsum("qhk,khd->qhd", weights * kept, value)
+        if p:
+            seed = draw_seed(query.device)
+            by_query = query_noise(seed, heads, tokens).t()[..., None]
+            weights = drop_scores(weights, seed, by_query, token - cu_seqlens[sequence], p)
+        return torch.einsum("qhk,khd->qhd", weights, value)
 
     return Case(name, _packed_inputs, ours, plain, _SHAPES, many_rows=3000)
 

@@ -68,6 +68,7 @@ def _plain_bottleneck(drop: Drop, input: Tensor, block: nn.FrozenBottleneck, **w
 
 _conv = functools.partial(functional.conv2d, padding=1, activation="relu")
 CASES = [Case("conv2d-bias-relu", _conv_inputs, _conv, _plain_conv, [(2, 8, 4, 5), (3, 11, 7, 3)])]
+BOTTLENECK = Case("bottleneck", _bottleneck_inputs, _bottleneck, _plain_bottleneck, [])
 BENCHMARKS = [
     op_benchmark(
         "conv-bias-relu", "3 x 3 convolution, bias and ReLU, 64 x 256 x 56 x 56, channels-last", CASES[0],
@@ -75,6 +76,6 @@ BENCHMARKS = [
     ),
     op_benchmark(
         "bottleneck", "ResNet bottleneck with frozen norms, 16 x 256 x 200 x 304, channels-last",
-        Case("bottleneck", _bottleneck_inputs, _bottleneck, _plain_bottleneck, []), (16, 256, 200, 304), {},
+        BOTTLENECK, (16, 256, 200, 304), {},
     ),
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from torchweld._core.checks import check_boundaries, check_float, check_placed, 
 from torchweld._core.library import distinct
 from torchweld._core.random import draw_seed
 from torchweld._ops.attention import reference
-from torchweld._ops.attention.autograd import VarlenAttention
+from torchweld._ops.attention.autograd import Attention
 from torchweld._ops.dense.steps import for_matmul
 
 
@@ -51,7 +51,10 @@ def varlen_attention(
     check_boundaries("cu_seqlens_k", key_bounds, key)
     check_placed("cu_seqlens_k", key_bounds, cu_seqlens.shape, query.device)
     seed = draw_seed(query.device) if dropout_p > 0 else None
-    run = VarlenAttention.apply if use_kernels(query) else reference.varlen_attention
     scale = query.shape[2] ** -0.5 if scale is None else scale * 1.0
-    query, key, value, cu_seqlens, key_bounds = distinct(query, key, value, cu_seqlens, key_bounds)
-    return run(query, key, value, cu_seqlens, key_bounds, seed, scale, is_causal, dropout_p)
+    if not use_kernels(query):
+        return reference.varlen_attention(query, key, value, cu_seqlens, key_bounds, seed, scale, is_causal, dropout_p)
+    if not scale > 0:  # The kernels find the largest score before they scale it.
+        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    tensors = distinct(query, key, value, cu_seqlens, key_bounds)
+    return Attention.apply(*tensors, None, seed, False, scale, is_causal, dropout_p)

@@ -1,4 +1,8 @@
-"""The packed attention operators and their Function."""
+"""The attention operators and their Function.
+
+With bounds, tensors are packed `[tokens, heads, size]`. Without, they are `[batch, heads, tokens, size]`, and results
+lie in memory as a projection takes them: heads inside tokens, and with `tokens_first` the batch inside the tokens too.
+"""
 
 from typing import Any
 
@@ -8,62 +12,84 @@ from torch import Tensor
 from torchweld._core.library import Function, operator, refuse_double_backward
 
 
+def _result(like: Tensor, tokens_first: bool, *copies: int) -> Tensor:
+    if like.dim() == 3:
+        return like.new_empty(size=like.shape)
+    batch, heads, tokens, size = like.shape
+    row = heads * size * (copies[0] if copies else 1)
+    strides = (row, size, batch * row, 1) if tokens_first else (tokens * row, size, row, 1)
+    return like.new_empty_strided((*copies, *like.shape), (heads * size, *strides) if copies else strides)
+
+
 @operator("attention")
 def _attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_bounds: Tensor,
-    key_bounds: Tensor,
+    query_bounds: Tensor | None,
+    key_bounds: Tensor | None,
+    visible: Tensor | None,
     seed: Tensor | None,
+    tokens_first: bool,
     scale: float,
     is_causal: bool,
     p: float,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and for each head and query the largest score and one over the sum of exponentials under it."""
-    return query.new_empty(query.shape), query.new_empty(2, query.shape[1], query.shape[0], dtype=torch.float32)
+    """The output, and for each head and query what turns its scores into probabilities."""
+    queries = query.shape[0] * (query.shape[2] if query.dim() == 4 else 1)
+    shape = 2 if query.dtype == torch.float32 else 1, query.shape[1], queries
+    return _result(query, tokens_first), query.new_empty(size=shape, dtype=torch.float32)
 
 
 @operator("attention")
 def _attention_backward(
+    together: bool,
     grad_out: Tensor,
     out: Tensor,
     statistics: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_bounds: Tensor,
-    key_bounds: Tensor,
+    query_bounds: Tensor | None,
+    key_bounds: Tensor | None,
+    visible: Tensor | None,
     seed: Tensor | None,
+    tokens_first: bool,
     scale: float,
     is_causal: bool,
     p: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`together` puts the three gradients side by side in the first, as one product of their projections takes them."""
+    if together:
+        return _result(query, tokens_first, 3), None, None
+    return _result(query, tokens_first), _result(key, tokens_first), _result(value, tokens_first)
 
 
-class VarlenAttention(Function):
+class Attention(Function):
     @staticmethod
     def forward(
         ctx: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        query_bounds: Tensor,
-        key_bounds: Tensor,
+        query_bounds: Tensor | None,
+        key_bounds: Tensor | None,
+        visible: Tensor | None,
         seed: Tensor | None,
+        tokens_first: bool,
         scale: float,
         is_causal: bool,
         p: float,
     ) -> Tensor:
-        tensors = query, key, value, query_bounds, key_bounds, seed
-        ctx.options = scale, is_causal, p
-        out, statistics = _attention_forward(*tensors, scale, is_causal, p)
+        tensors = query, key, value, query_bounds, key_bounds, visible, seed
+        ctx.options = tokens_first, scale, is_causal, p
+        ctx.together = query_bounds is None and not torch.compiler.is_compiling() and query.shape == key.shape
+        out, statistics = _attention_forward(*tensors, tokens_first, scale, is_causal, p)
         ctx.save_for_backward(out, statistics, *tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("varlen_attention")
-        grads = _attention_backward(grad_out, *ctx.saved_tensors, *ctx.options)
-        return *grads, None, None, None, None, None, None
+        refuse_double_backward("attention")
+        grads = _attention_backward(ctx.together, grad_out, *ctx.saved_tensors, *ctx.options)
+        return *(grads[0].unbind() if ctx.together else grads), None, None, None, None, None, None, None, None

@@ -1,7 +1,8 @@
-"""The packed attention kernels. Scores live one tile at a time, under a running maximum and sum.
+"""The attention kernels. Scores live one tile at a time, under a running maximum and sum.
 
 Backward is two kernels, one by queries and one by keys, so that nothing is summed by atomics. A head wider than `BLOCK`
-is cut into slabs: the scores sum over all of them, and each program writes one.
+is cut into slabs: the scores sum over all of them, and each program writes one. For narrow heads the work on each score
+takes longer than the products, so tiles that need no masking get a loop of their own.
 """
 
 import functools
@@ -12,113 +13,65 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._core.kernels import LOG2_E, drop, keep_mask, load
-from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv, next_power_of_2
-from torchweld._core.random import dropout_levels
+from torchweld._core.kernels import LOG2_E, load
+from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv, dense, next_power_of_2, register_limit
 from torchweld._core.versions import matmul_takes_tf32
+from torchweld._ops.attention.noise_kernels import key_noise, query_noise, tile_noise
+from torchweld._ops.attention.reference import noise_levels
+from torchweld._ops.attention.tiles import load_tile, locate, pair, rows_from, rows_of, store_tile
+
+_LOWEST = tl.constexpr(-1e38)  # As a peak it is finite, so that a query with no keys gets no weights.
 
 
 @triton.jit
-def _span(bounds: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tuple:
-    """A sequence's start and length, kept inside the tensor. The tokens after the last sequence count as one more."""
-    start = tl.minimum(tl.maximum(tl.load(bounds + sequence).to(tl.int64), 0), tokens)
-    end = tl.minimum(tl.load(bounds + tl.minimum(sequence + 1, sequences)).to(tl.int64), tokens)
-    return start, tl.maximum(tl.where(sequence < sequences, end, tokens) - start, 0).to(tl.int32)
-
-
-@triton.jit
-def _locate(
-    own: tl.tuple, other: tl.tuple, sequences: tl.tensor, TILE: tl.constexpr, HEADS: tl.constexpr, SLABS: tl.constexpr
+def _key_runs(
+    first: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr
 ) -> tuple:
-    """This program's head, slab and tile, and its sequence on both sides. Each side is `(bounds, tokens)`.
-
-    Sequence `s` owns the tiles from `start // TILE + s`, which leaves it enough without the host knowing any length.
-    """
-    tiles = tl.num_programs(0) // (HEADS * SLABS)
-    slab, tile, head = tl.program_id(0) % SLABS, tl.program_id(0) // SLABS % tiles, tl.program_id(0) // SLABS // tiles
-    low, high = sequences * 0, sequences + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(own[0] + middle) // TILE + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    start, length = _span(own[0], low, sequences, own[1])
-    other_start, other_length = _span(other[0], low, sequences, other[1])
-    first = (tl.maximum(tile - start // TILE - low, 0) * TILE).to(tl.int32)
-    return (
-        head,
-        slab,
-        first,
-        start,
-        length,
-        other_start,
-        tl.where((low < sequences) & (first < length), other_length, 0),
-    )
-
-
-@triton.jit
-def _rows(tensor: tl.tuple, start: tl.tensor, head: tl.tensor) -> tuple:
-    """One head of one sequence of `(pointer, token stride, head stride)`, as `(pointer, token stride)`."""
-    return tensor[0] + start * tensor[1] + head.to(tl.int64) * tensor[2], tensor[1]
-
-
-@triton.jit
-def _tile(
-    rows: tl.tuple, token: tl.tensor, length: tl.tensor, slab: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    column = slab * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = (token[:, None] < length) & (column < SIZE)
-    return tl.load(rows[0] + token[:, None].to(tl.int64) * rows[1] + column, mask=mask, other=0.0)
-
-
-@triton.jit
-def _store(
-    values: tl.tensor, out: tl.tensor, place: tl.tuple, slab: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr
-) -> None:
-    start, token, length, head = place
-    column = slab * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
-    offset = ((start + token[:, None]) * HEADS + head) * SIZE + column
-    tl.store(out + offset, values, mask=(token[:, None] < length) & (column < SIZE))
-
-
-@triton.jit
-def _pair(
-    a: tl.tensor,
-    b: tl.tensor,
-    gain: tl.tensor,
-    left: tl.tuple,
-    right: tl.tuple,
-    SIZE: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """`gain * a @ bᵀ` over the whole head. `left` and `right`, `(rows, token, length)`, give the other slabs."""
-    block: tl.constexpr = a.shape[1]
-    if block >= SIZE:
-        products = tl.dot(a, tl.trans(b), input_precision=PRECISION) * gain
+    """The ends of the tiles of keys that need no masking, and of the rest."""
+    if CAUSAL:
+        ends = 0, tl.minimum(keys, first) // KEYS * KEYS, tl.minimum(keys, first + QUERIES)
     else:
-        products = tl.zeros((a.shape[0], b.shape[0]), tl.float32)
-        for slab in range((SIZE + block - 1) // block):
-            one = _tile(left[0], left[1], left[2], slab, SIZE, block)
-            other = _tile(right[0], right[1], right[2], slab, SIZE, block)
-            # One running sum through every slab would lose accuracy in fp32.
-            products += tl.dot(one, tl.trans(other), input_precision=PRECISION) * gain
-    return products
+        ends = 0, keys // KEYS * KEYS, keys
+    return ends
 
 
 @triton.jit
-def _mask(scores: tl.tensor, row: tl.tensor, column: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
-    last = tl.minimum(row, keys - 1)[:, None] if CAUSAL else keys - 1
-    return tl.where(column[None, :] <= last, scores, -float("inf"))
+def _hide(
+    scores: tl.tensor, sight: tl.tensor, place: tl.tuple, AT_EDGE: tl.constexpr, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    """`place` has the queries and the keys as a column and a row, either way round, and the two lengths."""
+    row, column, length, keys = place
+    if sight is not None:
+        offset = row.to(tl.int64) * sight[1] + column
+        # Triton loads 16 bytes at once only if it knows that the mask changes no more often.
+        seen = tl.load(sight[0] + offset, mask=(row < length) & (column < sight[2]), other=0)
+        scores = tl.where(seen != 0, scores, -float("inf"))
+    if AT_EDGE:
+        scores = tl.where(column <= (tl.minimum(row, keys - 1) if CAUSAL else keys - 1), scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def _sight(visible: tl.tuple, item: tl.tensor, head: tl.tensor) -> tuple:
+    """One head's mask: its start, the stride between its queries, and its keys."""
+    return rows_of(visible, item, 0, head)[0], visible[2], visible[4]
+
+
+@triton.jit
+def _weights(scores: tl.tensor, gain: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    return tl.exp2(scores * gain - peak)
 
 
 @Kernel
 def _forward(
-    out: tl.tensor,
     statistics: tl.tensor,
+    out: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     query_bounds: tl.tensor,
     key_bounds: tl.tensor,
+    visible: tl.tensor,
     seed: tl.tensor,
     threshold: tl.int64,
     factor: tl.float32,
@@ -126,6 +79,7 @@ def _forward(
     sequences: tl.int64,
     tokens: tl.int64,
     key_tokens: tl.int64,
+    per_head: tl.int64,
     CAUSAL: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -135,75 +89,55 @@ def _forward(
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    head, slab, first, start, length, key_start, keys = _locate(
+    item, head, slab, first, start, length, key_start, keys = locate(
         (query_bounds, tokens), (key_bounds, key_tokens), sequences, QUERIES, HEADS, (SIZE + BLOCK - 1) // BLOCK
     )
-    q_rows = _rows(query, start, head)
-    k_rows, v_rows = _rows(key, key_start, head // GROUP), _rows(value, key_start, head // GROUP)
-    row = first + tl.arange(0, QUERIES)
-    q = _tile(q_rows, row, length, slab, SIZE, BLOCK)
-    peak = tl.full((QUERIES,), -float("inf"), tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    context = tl.zeros((QUERIES, BLOCK), tl.float32)
-    for first_key in range(0, tl.minimum(keys, first + QUERIES) if CAUSAL else keys, KEYS):
-        column = first_key + tl.arange(0, KEYS)
-        k = _tile(k_rows, column, keys, slab, SIZE, BLOCK)
-        scores = _pair(q, k, scale * LOG2_E, (q_rows, row, length), (k_rows, column, keys), SIZE, PRECISION)
-        scores = _mask(scores, row, column, keys, CAUSAL)
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * decay + tl.sum(weights, 1)
-        if seed is not None:
-            weights = drop(weights, seed, threshold, 1.0, (start + row[:, None]) * HEADS + head, first_key, key_tokens)
-        v = _tile(v_rows, column, keys, slab, SIZE, BLOCK)
-        context = tl.dot(weights.to(v.dtype), v, context * decay[:, None], input_precision=PRECISION)
-    inverse_total = tl.where(total == 0, 0.0, tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total))
-    _store(context * (factor * inverse_total)[:, None], out, (start, row, length, head), slab, HEADS, SIZE)
-    tl.store(statistics + head * tokens + start + row, peak, mask=row < length)
-    tl.store(statistics + (HEADS + head) * tokens + start + row, inverse_total, mask=row < length)
-
-
-@triton.jit
-def _score_gradients(
-    by_query: tl.tuple,
-    by_key: tl.tuple,
-    per_row: tl.tuple,
-    seed: tl.tensor,
-    levels: tl.tuple,
-    random_row: tl.tensor,
-    first_key: tl.tensor,
-    CAUSAL: tl.constexpr,
-    SIZE: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tuple:
-    """A tile's probabilities, those that dropout kept (not yet rescaled), and the probabilities' gradient."""
-    q, do, q_rows, do_rows, row, length = by_query
-    k, v, k_rows, v_rows, column, keys = by_key
-    peak, inverse_total = per_row
-    threshold, factor, scale, key_tokens = levels
-    scores = _pair(q, k, scale * LOG2_E, (q_rows, row, length), (k_rows, column, keys), SIZE, PRECISION)
-    weights = tl.exp2(_mask(scores, row, column, keys, CAUSAL) - peak[:, None]) * inverse_total[:, None]
-    upstream = _pair(do, v, factor, (do_rows, row, length), (v_rows, column, keys), SIZE, PRECISION)
-    kept = weights
+    q_rows, sight = rows_of(query, item, start, head), None if visible is None else _sight(visible, item, head)
+    k_rows, v_rows = rows_of(key, item, key_start, head // GROUP), rows_of(value, item, key_start, head // GROUP)
+    row, lane, gain = first + tl.arange(0, QUERIES), tl.arange(0, KEYS), scale * LOG2_E
+    at, live = head * per_head + item * tokens + start + row, row < length
+    q = load_tile(q_rows, row, length, slab, SIZE, BLOCK)
     if seed is not None:
-        keep = keep_mask(seed, threshold, random_row, first_key, key_tokens, weights.shape[1])
-        kept, upstream = tl.where(keep, weights, 0.0), tl.where(keep, upstream, 0.0)
-    return weights, kept, upstream
+        seed_word, noise = tl.load(seed).to(tl.uint32), query_noise(seed, at)
+    peak, total = tl.full((QUERIES,), _LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    context, ends = tl.zeros((QUERIES, BLOCK), tl.float32), _key_runs(first, keys, CAUSAL, QUERIES, KEYS)
+    for run in tl.static_range(2):
+        for first_key in tl.range(ends[run], ends[run + 1], KEYS, num_stages=1 if run else None):
+            k_here, left = rows_from(k_rows, first_key), keys - first_key if run else KEYS
+            k = load_tile(k_here, lane, left, slab, SIZE, BLOCK)
+            scores = pair(q, k, 1.0, (q_rows, row, length), (k_here, lane, left), SIZE, PRECISION)
+            scores = _hide(scores, sight, (row[:, None], first_key + lane[None, :], length, keys), run, CAUSAL)
+            higher = tl.maximum(peak, tl.max(scores, 1) * gain)
+            weights, decay = _weights(scores, gain, higher[:, None]), tl.exp2(peak - higher)
+            peak, total = higher, total * decay + tl.sum(weights, 1)
+            if seed is not None:
+                mixed = tile_noise(seed_word, noise, first_key, KEYS)
+                # With a constant zero, the compiler would choose after rounding, in thrice the instructions.
+                weights = tl.where(mixed >= threshold.to(tl.int32), weights, factor * 0.0)
+            v = load_tile(rows_from(v_rows, first_key), lane, left, slab, SIZE, BLOCK)
+            context = tl.dot(weights.to(v.dtype), v, context * decay[:, None], input_precision=PRECISION)
+    inverse_total = tl.where(total == 0, 0.0, tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total))
+    store_tile(context * (factor * inverse_total)[:, None], rows_of(out, item, start, head), row, length, slab, SIZE)
+    if q.dtype == tl.float32:
+        tl.store(statistics + HEADS * per_head + at, inverse_total, mask=live)
+    else:  # One number is then exact enough, and spares backward a product for each score.
+        peak = tl.where(total == 0, 0.0, peak + tl.log2(total))
+    tl.store(statistics + at, peak, mask=live)
 
 
 @Kernel
-def _backward(
-    grad: tl.tensor,
-    grad_value: tl.tensor,
+def _query_backward(
+    statistics: tl.tensor,
+    records: tl.tensor,
+    grad_query: tl.tensor,
     grad_out: tl.tensor,
     out: tl.tensor,
-    statistics: tl.tensor,
-    means: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     query_bounds: tl.tensor,
     key_bounds: tl.tensor,
+    visible: tl.tensor,
     seed: tl.tensor,
     threshold: tl.int64,
     factor: tl.float32,
@@ -211,6 +145,7 @@ def _backward(
     sequences: tl.int64,
     tokens: tl.int64,
     key_tokens: tl.int64,
+    per_head: tl.int64,
     CAUSAL: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -220,99 +155,191 @@ def _backward(
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Without `grad_value`: the query's gradient, and `means`. With it, afterwards: the key's and the value's."""
+    """Also writes each query's record: its two statistics, its probabilities' mean gradient, and its noise."""
     slabs: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
-    levels = threshold, factor, scale, key_tokens
-    if grad_value is None:
-        head, slab, first, start, length, key_start, keys = _locate(
-            (query_bounds, tokens), (key_bounds, key_tokens), sequences, QUERIES, HEADS, slabs
-        )
-        q_rows, do_rows = _rows(query, start, head), _rows(grad_out, start, head)
-        k_rows, v_rows = _rows(key, key_start, head // GROUP), _rows(value, key_start, head // GROUP)
-        row = first + tl.arange(0, QUERIES)
-        mean = tl.zeros((QUERIES,), tl.float32)
-        for part in range(slabs):
-            produced = _tile(_rows(out, start, head), row, length, part, SIZE, BLOCK).to(tl.float32)
-            mean += tl.sum(produced * _tile(do_rows, row, length, part, SIZE, BLOCK).to(tl.float32), 1)
-        at = head * tokens + start + row
-        per_row = load(statistics + at, row < length), load(statistics + HEADS * tokens + at, row < length)
-        q, do = _tile(q_rows, row, length, slab, SIZE, BLOCK), _tile(do_rows, row, length, slab, SIZE, BLOCK)
-        total, mean_key = tl.zeros((QUERIES, BLOCK), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
-        exact_mean, excess = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES,), tl.float32)
-        for first_key in range(0, tl.minimum(keys, first + QUERIES) if CAUSAL else keys, KEYS):
-            column = first_key + tl.arange(0, KEYS)
-            k, v = _tile(k_rows, column, keys, slab, SIZE, BLOCK), _tile(v_rows, column, keys, slab, SIZE, BLOCK)
-            weights, _, upstream = _score_gradients(
-                (q, do, q_rows, do_rows, row, length), (k, v, k_rows, v_rows, column, keys), per_row,
-                seed, levels, (start + row[:, None]) * HEADS + head, first_key, CAUSAL, SIZE, PRECISION,
-            )  # fmt: skip
-            slopes = (weights * (upstream - mean[:, None])).to(k.dtype)
-            exact_mean += tl.sum(weights * upstream, 1)
-            excess += tl.sum(slopes.to(tl.float32), 1)
-            total = tl.dot(slopes, k, total, input_precision=PRECISION)
-            mean_key = tl.dot(weights.to(k.dtype), k, mean_key, input_precision=PRECISION)
-        tl.store(means + at, exact_mean, mask=row < length)
-        # A row's slopes sum to zero, but `mean` came from the rounded output. Under sharp attention that error would
-        # outweigh the gradient, so it is taken back out.
-        _store((total - excess[:, None] * mean_key) * scale, grad, (start, row, length, head), slab, HEADS, SIZE)
+    item, head, slab, first, start, length, key_start, keys = locate(
+        (query_bounds, tokens), (key_bounds, key_tokens), sequences, QUERIES, HEADS, slabs
+    )
+    q_rows, sight = rows_of(query, item, start, head), None if visible is None else _sight(visible, item, head)
+    k_rows, v_rows = rows_of(key, item, key_start, head // GROUP), rows_of(value, item, key_start, head // GROUP)
+    do_rows, out_rows = rows_of(grad_out, item, start, head), rows_of(out, item, start, head)
+    row, lane, gain = first + tl.arange(0, QUERIES), tl.arange(0, KEYS), scale * LOG2_E
+    at, live = head * per_head + item * tokens + start + row, row < length
+    q, do = load_tile(q_rows, row, length, slab, SIZE, BLOCK), load_tile(do_rows, row, length, slab, SIZE, BLOCK)
+    mean, peak = tl.zeros((QUERIES,), tl.float32), tl.load(statistics + at, mask=live, other=float("inf"))
+    for part in range(slabs):
+        produced = load_tile(out_rows, row, length, part, SIZE, BLOCK).to(tl.float32)
+        mean += tl.sum(produced * (do if slabs == 1 else load_tile(do_rows, row, length, part, SIZE, BLOCK)), 1)
+    mean /= tl.maximum(factor, 1.0)
+    inverse_total, noise = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES,), tl.int32)
+    if q.dtype == tl.float32:
+        inverse_total = load(statistics + HEADS * per_head + at, live)
+    if seed is not None:
+        seed_word, noise = tl.load(seed).to(tl.uint32), query_noise(seed, at)
+    total, mean_key = tl.zeros((QUERIES, BLOCK), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
+    shortfall, excess = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, 16), tl.float32)
+    mass, ends = tl.zeros((QUERIES,), tl.float32), _key_runs(first, keys, CAUSAL, QUERIES, KEYS)
+    for run in tl.static_range(2):
+        for first_key in tl.range(ends[run], ends[run + 1], KEYS, num_stages=1 if run else None):
+            k_here, v_here = rows_from(k_rows, first_key), rows_from(v_rows, first_key)
+            left = keys - first_key if run else KEYS
+            k, v = load_tile(k_here, lane, left, slab, SIZE, BLOCK), load_tile(v_here, lane, left, slab, SIZE, BLOCK)
+            scores = pair(q, k, 1.0, (q_rows, row, length), (k_here, lane, left), SIZE, PRECISION)
+            upstream = pair(do, v, 1.0, (do_rows, row, length), (v_here, lane, left), SIZE, PRECISION)
+            scores = _hide(scores, sight, (row[:, None], first_key + lane[None, :], length, keys), run, CAUSAL)
+            weights = _weights(scores, gain, peak[:, None])
+            if q.dtype == tl.float32:
+                weights *= inverse_total[:, None]
+            if seed is not None:
+                mixed = tile_noise(seed_word, noise, first_key, KEYS)
+                upstream = tl.where(mixed >= threshold.to(tl.int32), upstream, 0.0)
+            slopes = weights * (upstream - mean[:, None])
+            total = tl.dot(slopes.to(k.dtype), k, total, input_precision=PRECISION)
+            if query_bounds is not None:
+                shortfall, mass = shortfall + tl.sum(slopes, 1), mass + tl.sum(weights, 1)
+                excess = tl.dot(slopes.to(k.dtype), tl.full((KEYS, 16), 1, k.dtype), excess, input_precision=PRECISION)
+                mean_key = tl.dot(weights.to(k.dtype), k, mean_key, input_precision=PRECISION)
+    # A row's slopes sum to zero, but `mean` came from the rounded output. Under sharp attention that error would
+    # outweigh the gradient, so packed attention takes it back out. The other form stands in for SDPA, which does not.
+    mean += shortfall / tl.where(mass > 0, mass, 1.0)
+    record = tl.join(tl.join(peak, inverse_total), tl.join(mean, noise.to(tl.float32, bitcast=True)))
+    tl.store(records + at[:, None] * 4 + tl.arange(0, 4), tl.reshape(record, QUERIES, 4), mask=live[:, None])
+    total = (total - tl.max(excess, 1)[:, None] * mean_key) * (scale * factor)
+    store_tile(total, rows_of(grad_query, item, start, head), row, length, slab, SIZE)
+
+
+@Kernel
+def _key_backward(
+    records: tl.tensor,
+    grad_key: tl.tensor,
+    grad_value: tl.tensor,
+    grad_out: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    query_bounds: tl.tensor,
+    key_bounds: tl.tensor,
+    visible: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.int64,
+    factor: tl.float32,
+    scale: tl.float32,
+    sequences: tl.int64,
+    tokens: tl.int64,
+    key_tokens: tl.int64,
+    per_head: tl.int64,
+    CAUSAL: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Its tiles have keys down and queries across, so that they enter the next products from registers."""
+    item, key_head, slab, first_key, key_start, keys, start, length = locate(
+        (key_bounds, key_tokens), (query_bounds, tokens), sequences, KEYS, HEADS // GROUP, (SIZE + BLOCK - 1) // BLOCK
+    )
+    k_rows, v_rows = rows_of(key, item, key_start, key_head), rows_of(value, item, key_start, key_head)
+    column, lane, gain = first_key + tl.arange(0, KEYS), tl.arange(0, QUERIES), scale * LOG2_E
+    k, v = load_tile(k_rows, column, keys, slab, SIZE, BLOCK), load_tile(v_rows, column, keys, slab, SIZE, BLOCK)
+    if seed is not None:
+        own_noise = key_noise(tl.load(seed).to(tl.uint32), column)
+    total, value_total = tl.zeros((KEYS, BLOCK), tl.float32), tl.zeros((KEYS, BLOCK), tl.float32)
+    # Only the diagonal is masked. A key past the end spoils its own row alone, and a query there is all zeros.
+    if CAUSAL:
+        ends = first_key, tl.minimum(first_key + (KEYS + QUERIES - 1) // QUERIES * QUERIES, length), length
     else:
-        key_head, slab, first_key, key_start, keys, start, length = _locate(
-            (key_bounds, key_tokens), (query_bounds, tokens), sequences, KEYS, HEADS // GROUP, slabs
-        )
-        k_rows, v_rows = _rows(key, key_start, key_head), _rows(value, key_start, key_head)
-        column = first_key + tl.arange(0, KEYS)
-        k, v = _tile(k_rows, column, keys, slab, SIZE, BLOCK), _tile(v_rows, column, keys, slab, SIZE, BLOCK)
-        total, value_total = tl.zeros((KEYS, BLOCK), tl.float32), tl.zeros((KEYS, BLOCK), tl.float32)
-        for member in range(GROUP):
-            head = key_head * GROUP + member
-            q_rows, do_rows = _rows(query, start, head), _rows(grad_out, start, head)
-            for first in range(first_key if CAUSAL else 0, length, QUERIES):
-                row = first + tl.arange(0, QUERIES)
-                at, live = head * tokens + start + row, row < length
-                # A row past the end gets an infinite peak, and so no weight.
-                peak = tl.load(statistics + at, mask=live, other=float("inf"))
-                per_row = peak, load(statistics + HEADS * tokens + at, live)
-                q, do = _tile(q_rows, row, length, slab, SIZE, BLOCK), _tile(do_rows, row, length, slab, SIZE, BLOCK)
-                weights, kept, upstream = _score_gradients(
-                    (q, do, q_rows, do_rows, row, length), (k, v, k_rows, v_rows, column, keys), per_row,
-                    seed, levels, (start + row[:, None]) * HEADS + head, first_key, CAUSAL, SIZE, PRECISION,
-                )  # fmt: skip
-                slopes = (weights * (upstream - load(means + at, live)[:, None])).to(q.dtype)
-                value_total = tl.dot(tl.trans(kept.to(q.dtype)), do, value_total, input_precision=PRECISION)
-                total = tl.dot(tl.trans(slopes), q, total, input_precision=PRECISION)
-        _store(total * scale, grad, (key_start, column, keys, key_head), slab, HEADS // GROUP, SIZE)
-        _store(value_total * factor, grad_value, (key_start, column, keys, key_head), slab, HEADS // GROUP, SIZE)
+        ends = 0, 0, length
+    for member in range(GROUP):
+        head = key_head * GROUP + member
+        q_rows, do_rows = rows_of(query, item, start, head), rows_of(grad_out, item, start, head)
+        sight = None if visible is None else _sight(visible, item, head)
+        for run in tl.static_range(0 if CAUSAL else 1, 2):
+            for first in tl.range(ends[run], ends[run + 1], QUERIES, num_stages=None if run else 1):
+                q_here, do_here, left = rows_from(q_rows, first), rows_from(do_rows, first), length - first
+                # One wide load. Triton would have every thread fetch its own part of four separate vectors.
+                at = records + (head * per_head + item * tokens + start + first) * 4
+                record = load(at + (lane[:, None] * 4 + tl.arange(0, 4)), lane[:, None] < left)
+                moments, others = tl.split(tl.reshape(record, QUERIES, 2, 2))
+                peak, inverse_total = tl.split(moments)
+                mean, noise = tl.split(others)
+                q, do = (
+                    load_tile(q_here, lane, left, slab, SIZE, BLOCK),
+                    load_tile(do_here, lane, left, slab, SIZE, BLOCK),
+                )
+                scores = pair(k, q, 1.0, (k_rows, column, keys), (q_here, lane, left), SIZE, PRECISION)
+                upstream = pair(v, do, 1.0, (v_rows, column, keys), (do_here, lane, left), SIZE, PRECISION)
+                scores = _hide(scores, sight, (first + lane[None, :], column[:, None], length, keys), 1 - run, CAUSAL)
+                weights = _weights(scores, gain, peak[None, :])
+                if q.dtype == tl.float32:
+                    weights *= inverse_total[None, :]
+                kept = weights
+                if seed is not None:
+                    keep = own_noise[:, None] * noise.to(tl.int32, bitcast=True)[None, :] >= threshold.to(tl.int32)
+                    kept, upstream = tl.where(keep, weights, factor * 0.0), tl.where(keep, upstream, 0.0)
+                value_total = tl.dot(kept.to(q.dtype), do, value_total, input_precision=PRECISION)
+                slopes = weights * (upstream - mean[None, :])
+                total = tl.dot(slopes.to(q.dtype), q, total, input_precision=PRECISION)
+    store_tile(total * (scale * factor), rows_of(grad_key, item, key_start, key_head), column, keys, slab, SIZE)
+    store_tile(value_total * factor, rows_of(grad_value, item, key_start, key_head), column, keys, slab, SIZE)
 
 
 @functools.cache
-def _tiling(size: int, itemsize: int, role: str) -> dict[str, int]:
-    """Every choice fits in the 99 KiB of shared memory that the smallest supported cards have."""
+def _tiling(size: int, itemsize: int, kernel: Kernel, plain: bool) -> dict[str, int]:
+    """Every choice fits in the 99 KiB of shared memory that the smallest supported cards have.
+
+    `plain` means with no bounds and no mask, which take registers.
+    """
     block = max(next_power_of_2(size), 16)
     if block * itemsize > 256 or itemsize == 4:
         block = min(block, 512 // itemsize if size <= 256 else 64)
         return {"QUERIES": 32, "KEYS": 32, "BLOCK": block, "num_warps": 4, "num_stages": 1}
-    keys = 32 if role == "forward" and block <= 64 else 64
-    stages = 3 if block <= 64 else 2
-    return {"QUERIES": 64, "KEYS": keys, "BLOCK": block, "num_warps": 4, "num_stages": stages}
+    if block > 64:
+        return {"QUERIES": 64, "KEYS": 64, "BLOCK": block, "num_warps": 4, "num_stages": 2}
+    queries, keys = (32, 64) if kernel is _key_backward else (64, 64 if kernel is _forward else 32)
+    registers = register_limit(128 if plain and kernel is _query_backward else 168)  # Four programs at once, or three.
+    return {"QUERIES": queries, "KEYS": keys, "BLOCK": block, "num_warps": 4, "num_stages": 3, **registers}
 
 
-def _strided(tensor: Tensor) -> tuple[Tensor, int, int]:
-    tensor = tensor if tensor.stride(2) == 1 else tensor.clone(memory_format=torch.contiguous_format)
-    return tensor, tensor.stride(0), tensor.stride(1)
+def _strided(tensor: Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride()
+    if strides[-1] != 1:
+        return _strided(tensor.clone(memory_format=torch.contiguous_format))
+    return (tensor, strides[0], strides[2], strides[1]) if len(strides) == 4 else (tensor, 0, strides[0], strides[1])
 
 
-def _launch(kernel: Kernel, role: str, own: tuple[Any, ...], *shared: Any) -> None:
-    query, key, value, query_bounds, key_bounds, seed, scale, is_causal, p = shared
-    tokens, heads, size = query.shape
-    tiling, sequences = _tiling(size, query.itemsize, role), len(query_bounds) - 1
-    walked, tile = (key, tiling["KEYS"]) if role == "keys" else (query, tiling["QUERIES"])
-    programs = (len(walked) // tile + sequences + 1) * walked.shape[1] * cdiv(size, tiling["BLOCK"])
-    kernel(
-        programs if len(walked) else 0, *own, _strided(query), _strided(key), _strided(value),
-        query_bounds.contiguous(), key_bounds.contiguous(), seed, *dropout_levels(p), scale, sequences, tokens,
-        len(key), CAUSAL=is_causal, HEADS=heads, GROUP=heads // key.shape[1], SIZE=size,
-        PRECISION="tf32" if matmul_takes_tf32() else "ieee", **tiling,
-    )  # fmt: skip
+class _Problem:
+    """What the three kernels share."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, query_bounds: Tensor | None, *rest: Any) -> None:
+        key_bounds, visible, seed, _tokens_first, scale, is_causal, p = rest
+        shape, key_shape, self.packed = query.shape, key.shape, query_bounds is not None
+        self.heads, self.key_heads, self.size, self.itemsize = shape[1], key_shape[1], shape[-1], query.itemsize
+        if query_bounds is None:
+            self.sequences, self.tokens, self.key_tokens = shape[0], shape[2], key_shape[2]
+        else:
+            self.sequences, self.tokens, self.key_tokens = len(query_bounds) - 1, shape[0], key_shape[0]
+        self.plain = not self.packed and visible is None
+        self.arguments = (
+            _strided(query), _strided(key), _strided(value), dense(query_bounds), dense(key_bounds),
+            None if visible is None else (*_strided(visible.view(torch.int8)), self.key_tokens),
+            seed, *noise_levels(p), scale, self.sequences, self.tokens, self.key_tokens,
+            self.tokens * (1 if self.packed else self.sequences),
+        )  # fmt: skip
+        precision = "tf32" if self.itemsize == 4 and matmul_takes_tf32() else "ieee"
+        sizes = {"HEADS": self.heads, "GROUP": self.heads // self.key_heads, "SIZE": self.size}
+        self.constants = {"CAUSAL": is_causal, "PRECISION": precision, **sizes}
+
+    def launch(self, kernel: Kernel, *own: Any) -> None:
+        tiling = _tiling(self.size, self.itemsize, kernel, self.plain)
+        if kernel is _key_backward:
+            heads, tokens, tile = self.key_heads, self.key_tokens, tiling["KEYS"]
+        else:
+            heads, tokens, tile = self.heads, self.tokens, tiling["QUERIES"]
+        tiles = tokens // tile + self.sequences + 1 if self.packed and tokens else cdiv(tokens, tile) * self.sequences
+        kernel(tiles * heads * cdiv(self.size, tiling["BLOCK"]), *own, *self.arguments, **self.constants, **tiling)
 
 
 @Kernel
@@ -326,15 +353,16 @@ def _check_bounds(bounds: tl.tensor, sequences: tl.int64, tokens: tl.int64) -> N
 
 def attention_forward(outputs: tuple[Tensor, Tensor], *shared: Any) -> None:
     query, key, _, query_bounds, key_bounds, *_ = shared
-    for bounds, tokens in ((query_bounds, len(query)), (key_bounds, len(key))):
+    for bounds, tokens in () if query_bounds is None else ((query_bounds, len(query)), (key_bounds, len(key))):
         _check_bounds(cdiv(len(bounds), 1024), bounds.contiguous(), len(bounds) - 1, tokens, **WITH_ASSERTS)
-    _launch(_forward, "forward", outputs, *shared)
+    _Problem(*shared).launch(_forward, outputs[1], _strided(outputs[0]))
 
 
 def attention_backward(
-    outputs: tuple[Tensor, Tensor, Tensor], grad_out: Tensor, out: Tensor, statistics: Tensor, *shared: Any
+    grads: tuple[Any, ...], together: bool, grad_out: Tensor, out: Tensor, statistics: Tensor, *shared: Any
 ) -> None:
-    grad_query, grad_key, grad_value = outputs
-    saved = _strided(grad_out), _strided(out), statistics.contiguous(), statistics.new_empty(statistics.shape[1:])
-    _launch(_backward, "queries", (grad_query, None, *saved), *shared)
-    _launch(_backward, "keys", (grad_key, grad_value, *saved), *shared)
+    grad_query, grad_key, grad_value = map(_strided, grads[0].unbind() if together else grads)
+    problem, upstream = _Problem(*shared), _strided(grad_out)
+    records = statistics.new_empty(size=(*statistics.shape[1:], 4))
+    problem.launch(_query_backward, statistics.contiguous(), records, grad_query, upstream, _strided(out))
+    problem.launch(_key_backward, records, grad_key, grad_value, upstream)

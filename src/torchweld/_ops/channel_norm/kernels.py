@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchweld._core.kernels import load, sum_partials
 from torchweld._core.launch import Kernel, dense
-from torchweld._ops.channel_norm.walk import Walk, coefficients, locate, or_constant, tile_at
+from torchweld._ops.channel_norm.walk import STAGES, Walk, coefficients, locate, or_constant, tile_at, tile_count
 from torchweld._ops.pointwise.kernels import activate
 
 
@@ -26,14 +26,15 @@ def _measure(
     BLOCK: tl.constexpr,
 ) -> None:
     segment, worker, channel = locate(workers, WIDTH, BLOCK)
-    offset, mask, count = tile_at(worker, segment * samples, channel, stride, size, WIDTH, ROWS)
+    last = tile_count(samples, size, ROWS) - 1
+    offset, mask, count = tile_at(last - worker, segment * samples, channel, stride, size, WIDTH, ROWS)
     x = load(input + offset, mask)
     # Squares are taken about the first tile's mean, so a large mean does not cancel the variance.
     pivot = tl.sum(x, 0)[None, :] / count
     total = tl.where(mask, x - pivot, 0.0)
     squares = total * total
-    for index in range(worker + workers, samples * ((size + ROWS - 1) // ROWS), workers):
-        offset, mask, positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
+    for index in tl.range(worker + workers, last + 1, workers, num_stages=STAGES):
+        offset, mask, positions = tile_at(last - index, segment * samples, channel, stride, size, WIDTH, ROWS)
         deviation = tl.where(mask, load(input + offset, mask) - pivot, 0.0)
         total, squares, count = total + deviation, squares + deviation * deviation, count + positions
     drift = tl.sum(total, 0)[None, :] / count
@@ -125,7 +126,7 @@ def _forward(
 ) -> None:
     segment, worker, channel = locate(workers, WIDTH, BLOCK)
     _, center, inverse, gain, shift = coefficients((weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS)
-    for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
+    for index in tl.range(worker, tile_count(samples, size, ROWS), workers, num_stages=STAGES):
         offset, mask, _positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
         value = (load(input + offset, mask) - center) * inverse * gain + shift
         if residual is not None:
@@ -161,8 +162,9 @@ def _reduce(
     segment, worker, channel = locate(workers, WIDTH, BLOCK)
     _, center, inverse, gain, shift = coefficients((weight, bias, mean, variance), eps, segment, channel, WIDTH, GROUPS)
     total, product = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
-        offset, mask, _positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
+    last = tile_count(samples, size, ROWS) - 1
+    for index in tl.range(worker, last + 1, workers, num_stages=STAGES):
+        offset, mask, _positions = tile_at(last - index, segment * samples, channel, stride, size, WIDTH, ROWS)
         normed = tl.where(mask, (load(input + offset, mask) - center) * inverse, 0.0)
         slope = activate(normed * gain + shift, ACTIVATION, grad_out.dtype.element_ty == tl.float32)[1]
         grad = load(grad_out + offset, mask) * slope
@@ -228,7 +230,7 @@ def _backward(
     )
     grad_mean = or_constant(grad_means, group, channel < WIDTH, 0.0)
     product_mean = or_constant(grad_means, statistics + group, channel < WIDTH, 0.0)
-    for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
+    for index in tl.range(worker, tile_count(samples, size, ROWS), workers, num_stages=STAGES):
         offset, mask, _positions = tile_at(index, segment * samples, channel, stride, size, WIDTH, ROWS)
         normed = (load(input + offset, mask) - center) * inverse
         slope = activate(normed * gain + shift, ACTIVATION, grad_out.dtype.element_ty == tl.float32)[1]
@@ -262,7 +264,7 @@ def _frozen_backward(
         (weight, None, None, variance), eps, segment, channel, WIDTH, WIDTH
     )
     total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in range(worker, samples * ((size + ROWS - 1) // ROWS), workers):
+    for index in tl.range(worker, tile_count(samples, size, ROWS), workers, num_stages=STAGES):
         offset, mask, _positions = tile_at(index, 0, channel, stride, size, WIDTH, ROWS)
         grad = load(grad_out + offset, mask)
         if out is not None:

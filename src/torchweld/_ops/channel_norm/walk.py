@@ -2,6 +2,8 @@
 
 A worker takes every so-manyth tile of one segment and one block of channels, and leaves partial sums for a small second
 kernel to merge in a fixed order. `stride` is the distance between channels, or None where they are adjacent.
+
+Passes that sum walk backwards and the others forwards, so that each starts on what the one before left in the L2 cache.
 """
 
 import math
@@ -15,7 +17,8 @@ from torchweld._core.launch import Kernel, cdiv, dense, multiprocessors, next_po
 from torchweld._ops.pointwise.kernels import tiling
 
 _TILE_AREA = 2048
-_PROGRAMS_PER_MULTIPROCESSOR = 8
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+STAGES = tl.constexpr(3)  # Each worker fetches two tiles ahead, so these few keep memory busy.
 
 
 @triton.jit
@@ -38,15 +41,22 @@ def tile_at(
     ROWS: tl.constexpr,
 ) -> tuple:
     """A tile's offsets and mask, and how many positions it has. No tile spans two samples."""
-    tiles = (size + ROWS - 1) // ROWS
-    sample, first = first_sample + index // tiles, index % tiles * ROWS
-    position = first + tl.arange(0, ROWS)[:, None]
-    if stride is None:
-        offset, inside = (sample * size + position) * WIDTH + channel, position < size
+    if stride is None:  # The segment is one long sample.
+        first, row = index * ROWS, tl.arange(0, ROWS)[:, None]
+        offset = (first_sample * size + first) * WIDTH + (row.to(tl.int64) * WIDTH + channel)
+        inside = row < tl.minimum(size - first, ROWS).to(tl.int32)
     else:
+        tiles = (size + ROWS - 1) // ROWS
+        sample, first = first_sample + index // tiles, index % tiles * ROWS
+        position = first + tl.arange(0, ROWS)[:, None]
         # The same number as `size`, but Triton knows whether it is a multiple of 16.
         offset, inside = (sample * WIDTH + channel) * stride + position, position < stride
     return offset, inside & (channel < WIDTH), tl.minimum(size - first, ROWS).to(tl.float32)
+
+
+@triton.jit
+def tile_count(samples: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return samples * ((size + ROWS - 1) // ROWS)
 
 
 @triton.jit

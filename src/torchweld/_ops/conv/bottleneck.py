@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.precision import cast
+from torchweld._core.modules import is_unobserved
+from torchweld._core.precision import cast, upcast
 from torchweld._ops.channel_norm.api import FrozenBatchNorm2d
+from torchweld._ops.conv.api import conv2d
+from torchweld._ops.conv.pointwise import convolve_with_port, is_pointwise, is_product
 
 
 class FrozenBottleneck(torch.nn.Module):
@@ -45,8 +48,24 @@ class FrozenBottleneck(torch.nn.Module):
                 f"input must be [batch, {self.conv1.in_channels}, height, width], got shape {tuple(input.shape)}"
             )
 
+    def _takes_shortcuts(self, input: Tensor) -> bool:
+        """They bypass three children, which must then be as they were built."""
+        first, last, norm = self.conv1, self.conv3, self.bn3
+        if self.downsample is not None or not all(type(conv) is torch.nn.Conv2d for conv in (first, last)):
+            return False
+        if not (is_product(first, input) and is_pointwise(last) and last.bias is None and is_unobserved(last)):
+            return False
+        return type(norm) is FrozenBatchNorm2d and norm.activation == "relu" and is_unobserved(norm)
+
     def forward(self, input: Tensor) -> Tensor:
         self._check(input)
-        hidden = self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(input)))))
-        residual = input if self.downsample is None else self.downsample(input)
-        return self.bn3(hidden, cast(residual, hidden.dtype))
+        if not self._takes_shortcuts(input):
+            hidden = self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(input)))))
+            residual = input if self.downsample is None else self.downsample(input)
+            return self.bn3(hidden, cast(residual, hidden.dtype))
+        hidden, residual = convolve_with_port(self.conv1, input)
+        # With the last scale in the filters, one gradient serves both the convolution and the residual.
+        norm, filters = self.bn3, self.conv3.weight
+        scale = norm.weight * (upcast(norm.running_var) + norm.eps).rsqrt()
+        filters, shift = cast(filters * scale.view(-1, 1, 1, 1), input.dtype), norm.bias - norm.running_mean * scale
+        return conv2d(self.bn2(self.conv2(self.bn1(hidden))), filters, shift, residual=residual, activation="relu")

@@ -23,6 +23,28 @@ def pack_heads(parts: Sequence[Tensor], bias_dtype: torch.dtype | None) -> tuple
     return packed, allocate_like(packed, bias_dtype, packed.shape[-1:])
 
 
+def side_by_side(parts: Sequence[Tensor], bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+    """`pack_heads`, with no copy of parts that already lie so, as our attention's gradients do."""
+    if torch.compiler.is_compiling() or not _adjacent(parts):
+        return pack_heads(parts, bias_dtype)
+    outer, inner, heads, size = parts[0].shape
+    row = len(parts) * heads * size
+    packed = parts[0].as_strided((outer, inner, row), (inner * row, row, 1))
+    return packed, None if bias_dtype is None else column_sums(packed, bias_dtype)
+
+
+def _adjacent(parts: Sequence[Tensor]) -> bool:
+    shape, whole, offset = parts[0].shape, parts[0]._base, parts[0].storage_offset()
+    width = shape[2] * shape[3]
+    wanted = shape[1] * len(parts) * width, len(parts) * width, shape[3], 1
+    for index, part in enumerate(parts):
+        if whole is None or part._base is not whole or part.storage_offset() != offset + index * width:
+            return False
+        if any(size != 1 and stride != due for size, stride, due in zip(shape, part.stride(), wanted, strict=True)):
+            return False
+    return True
+
+
 class Linear(Function):
     """A product in `dtype`, with the bias and an optional ReLU in cuBLAS's epilogue."""
 
@@ -87,7 +109,7 @@ class ProjectHeads(Function):
         refuse_double_backward("attention")
         input, weight = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        packed, grad_bias = pack_heads(grads, ctx.bias_dtype if needs_bias else None)
+        packed, grad_bias = side_by_side(grads, ctx.bias_dtype if needs_bias else None)
         grad_input = packed @ weight if needs_input else None
         grad_weight = weight_gradient(packed, input, weight, ctx.weight_dtype) if needs_weight else None
         return grad_input, grad_weight, grad_bias, None, None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchweld._core.library import Function, dtype_of, refuse_double_backward
 from torchweld._core.precision import cast
-from torchweld._ops.dense.autograd import pack_heads
+from torchweld._ops.dense.autograd import side_by_side
 from torchweld._ops.dense.products import add_product_, as_matrix, product, weight_gradient
 from torchweld._ops.pointwise.autograd import column_sums
 
@@ -72,7 +72,7 @@ class Projections(Function):
         results: list[Tensor | None] = [None] * (2 * count)
         if ctx.stacked and all(needs[:count]) and all(grad is not None for grad in grads[:count]):
             parts = [grad.reshape(1, math.prod(ctx.shape[:-1]), 1, grad.shape[-1]) for grad in grads[:count]]
-            packed, grad_bias = pack_heads(parts, ctx.dtypes[-1] if any(needs[count:]) else None)
+            packed, grad_bias = side_by_side(parts, ctx.dtypes[-1] if any(needs[count:]) else None)
             packed, weight = packed[0], weights[0].flatten(0, 1)
             if needs_input:
                 total = _add_product(total, packed, weight, ctx.input_dtype)

@@ -1,10 +1,12 @@
 """The dense steps that layers are made of. Those layers check the arguments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
+from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype, cast
 from torchweld._core.random import draw_seed
 from torchweld._ops.dense import reference
@@ -21,8 +23,8 @@ def for_matmul(input: Tensor) -> Tensor:
 def project(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False, main_grad: Tensor | None = None
 ) -> Tensor:
-    run = Linear.apply if use_kernels(input) else reference.linear
-    return run(input, weight, bias, autocast_dtype(input) or input.dtype, relu, main_grad)
+    run: Any = Linear.apply if use_kernels(input) else reference.linear
+    return run(*distinct(input, weight, bias), autocast_dtype(input) or input.dtype, relu, main_grad)
 
 
 def project_together(
@@ -39,8 +41,8 @@ def project_together(
 def project_heads(input: Tensor, weight: Tensor, bias: Tensor | None, parts: int, heads: int) -> tuple[Tensor, ...]:
     """Projects `[A, B, width]` to `parts` tensors (query, key, value) of `[A, B, heads, head size]`."""
     input = for_matmul(input)
-    run = ProjectHeads.apply if use_kernels(input) else reference.project_heads
-    return run(input, weight, bias, parts, heads)
+    run: Any = ProjectHeads.apply if use_kernels(input) else reference.project_heads
+    return run(*distinct(input, weight, bias), parts, heads)
 
 
 def activate_linear(
@@ -56,6 +58,6 @@ def activate_linear(
 ) -> Tensor:
     """`linear(dropout(activation(input + input_bias) * up, p), weight, bias)`, with `up` or `input_bias` or neither."""
     seed = draw_seed(input.device) if p > 0 else None
-    run = ActivateLinear.apply if use_kernels(input) else reference.activate_linear
+    run: Any = ActivateLinear.apply if use_kernels(input) else reference.activate_linear
     up = None if up is None else for_matmul(up)
-    return run(for_matmul(input), input_bias, up, weight, bias, seed, activation, p, recompute)
+    return run(*distinct(for_matmul(input), input_bias, up, weight, bias), seed, activation, p, recompute)

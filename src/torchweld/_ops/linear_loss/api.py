@@ -41,7 +41,7 @@ def linear_cross_entropy(
     max_targets: int | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, holding at most 400 MiB of logits at a time.
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, holding only a chunk of the logits at a time.
 
     `input` is `[..., features]`, and `target` holds a class index for each of its rows. For a sum or a mean, the
     gradients are computed with the loss, so the logits are computed once. With "none", backward computes them again.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.library import Function, allocate_like, dtype_of, operator, refuse_double_backward
+from torchweld._core.versions import backward_keeps_graph
 
 
 class Options(NamedTuple):
@@ -76,7 +77,7 @@ class LinearCrossEntropy(Function):
         refuse_double_backward("linear_cross_entropy")
         if ctx.reduced:
             grads = [
-                None if grad is None else scale(grad, grad_loss, dtype)
+                None if grad is None else _scaled(grad, grad_loss, dtype)
                 for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
             ]
         else:
@@ -89,3 +90,15 @@ class LinearCrossEntropy(Function):
 def scale(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """`values * factor` for an fp32 scalar, which torch would first round to the dtype of `values`."""
     return values.new_empty(values.shape, dtype=dtype)
+
+
+@operator("linear_loss", mutates=("values",))
+def scale_in_place(values: Tensor, factor: Tensor) -> None:
+    """It touches nothing if the factor is 1, as it mostly is."""
+
+
+def _scaled(saved: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if torch.compiler.is_compiling() or backward_keeps_graph() or saved.dtype != dtype or not saved.is_contiguous():
+        return scale(saved, factor, dtype)
+    scale_in_place(saved, factor)
+    return saved

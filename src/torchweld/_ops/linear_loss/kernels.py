@@ -20,14 +20,21 @@ _FP16_PEAK = 1024.0
 def _scale(values: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
     start = tl.program_id(0).to(tl.int64) * BLOCK
     offset = start + tl.arange(0, BLOCK)
+    if out is None and tl.load(factor) == 1:
+        return
+    target = values if out is None else out
     if start + BLOCK <= count:
-        tl.store(out + offset, tl.load(values + offset).to(tl.float32) * tl.load(factor))
+        tl.store(target + offset, tl.load(values + offset).to(tl.float32) * tl.load(factor))
     else:
-        tl.store(out + offset, load(values + offset, offset < count) * tl.load(factor), mask=offset < count)
+        tl.store(target + offset, load(values + offset, offset < count) * tl.load(factor), mask=offset < count)
 
 
-def scale(out: Tensor, values: Tensor, factor: Tensor, _dtype: torch.dtype | None = None) -> None:
-    _scale(cdiv(out.numel(), 2048), values.contiguous(), factor, out, out.numel(), BLOCK=2048)
+def scale(out: Tensor | None, values: Tensor, factor: Tensor, _dtype: torch.dtype | None = None) -> None:
+    """With no `out`, in place."""
+    _scale(cdiv(values.numel(), 4096), values.contiguous(), factor, out, values.numel(), BLOCK=4096, num_warps=8)
+
+
+scale_in_place = scale
 
 
 class _WeightSum:
@@ -53,7 +60,7 @@ class _WeightSum:
     def finish(self, factor: Tensor | None) -> None:
         if len(self.parts) == 1:
             if factor is not None:
-                scale(self.result, self.result, factor)
+                scale(None, self.result, factor)
             return
         borrowed, own = self.parts
         factor = own.new_ones(()) if factor is None else factor
@@ -97,7 +104,7 @@ def linear_cross_entropy(
         return
     classes = len(linear_weight)
     matrix, bias = _aligned(linear_weight, linear_bias, dtype)
-    step = chunk_rows(len(input), len(matrix), dtype.itemsize)
+    step = chunk_rows(len(input), len(matrix), dtype.itemsize, 0 if grad_weight is None else 4 * matrix.numel())
     buffer = matrix.new_empty(step, len(matrix))
     undo = None
     if grad_losses is not None and dtype == torch.float16:

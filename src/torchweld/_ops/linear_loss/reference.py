@@ -12,9 +12,13 @@ from torchweld._ops.loss.reference import cross_entropy
 LOGIT_BYTES = 400 * 2**20
 
 
-def chunk_rows(rows: int, classes: int, itemsize: int) -> int:
-    """As many rows as fit in `LOGIT_BYTES`, in a multiple that suits the matrix products."""
-    fitting = max(LOGIT_BYTES // (classes * itemsize), 1)
+def chunk_rows(rows: int, classes: int, itemsize: int, sum_bytes: int = 0) -> int:
+    """As many rows as fit in `LOGIT_BYTES`, in a multiple that suits the matrix products.
+
+    Each chunk reads and writes the weight gradient's sums, so it may grow to their size while the two stay small.
+    """
+    budget = max(LOGIT_BYTES, min(sum_bytes, 6 * LOGIT_BYTES - sum_bytes))
+    fitting = max(budget // (classes * itemsize), 1)
     return max(min(rows, fitting // 256 * 256 or fitting), 1)
 
 

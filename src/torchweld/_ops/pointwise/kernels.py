@@ -15,10 +15,11 @@ _FLAT_WIDTH = 1024
 
 
 @triton.jit
-def _logistic(x: tl.tensor) -> tuple:
+def _logistic(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
     """The sigmoid and its derivative, with no `1 - sigmoid` to cancel."""
     decay = tl.exp2(tl.abs(x) * -LOG2_E)
-    upper = 1.0 / (1.0 + decay)
+    base = 1.0 + decay
+    upper = 1.0 / base if PRECISE else tl.rsqrt(base * base)
     return tl.where(x < 0, decay * upper, upper), decay * upper * upper
 
 
@@ -39,13 +40,13 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> t
         value, slope = x * cdf, cdf + x * bell * 0.3989422804014327
     elif ACTIVATION == "gelu_tanh":
         square = x * x
-        gate, bend = _logistic(x * (1.5957691216057308 + 0.07135481627260025 * square))
+        gate, bend = _logistic(x * (1.5957691216057308 + 0.07135481627260025 * square), PRECISE)
         value, slope = x * gate, gate + x * bend * (1.5957691216057308 + 0.21406444881780076 * square)
     elif ACTIVATION == "silu":
-        gate, bend = _logistic(x)
+        gate, bend = _logistic(x, PRECISE)
         value, slope = x * gate, gate + x * bend
     elif ACTIVATION == "sigmoid":
-        value, slope = _logistic(x)
+        value, slope = _logistic(x, PRECISE)
     elif ACTIVATION == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     else:

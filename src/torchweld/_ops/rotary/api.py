@@ -1,10 +1,13 @@
 """Rotary embedding: checks, functions and module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_boundaries, check_broadcasts, check_float, check_operand
+from torchweld._core.library import distinct
 from torchweld._core.precision import upcast
 from torchweld._ops.rotary import reference
 from torchweld._ops.rotary.autograd import Rotary
@@ -48,8 +51,8 @@ def rotary(
         shape = (input.shape[0], *[1] * (input.dim() - cos.dim()), *cos.shape[1:])
         cos, sin = cos.index_select(0, positions).view(shape), sin.index_select(0, positions).view(shape)
     check_broadcasts("cos", cos, (*input.shape[:-1], cos.shape[-1]), input.device)
-    run = Rotary.apply if use_kernels(input) else reference.rotary
-    return run(input, cos, sin, interleaved)
+    run: Any = Rotary.apply if use_kernels(input) else reference.rotary
+    return run(*distinct(input, cos, sin), interleaved)
 
 
 def rotary_2d(
