@@ -55,8 +55,10 @@ def refuse_lost_assignments():
     def checked(generator, loop, before, *arguments, **options):
         found = find_carries(generator, loop, before, *arguments, **options)
         names = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        for name in {node.id for node in names} & before.keys() - set(found[0]):
-            assert not any(before[name] is before[carried] for carried in found[0]), f"the loop loses {name}"
+        carried, first_values, _ = found
+        for name in {node.id for node in names} - set(carried):
+            value = getattr(before.get(name), "handle", None)
+            assert value is None or value not in first_values, f"the loop loses {name}"
         return found
 
     CodeGenerator._find_carries = checked
