@@ -16,12 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 
-from torchweld import nn, optim, sparsity
+from torchweld import functional, nn, optim, sparsity
 from torchweld._bench.accuracy import evaluate
 from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
 from torchweld._core import backend, launch
 from torchweld._ops.attention.batched import attend_if_faster
+from torchweld._ops.block_rows.api import copy_closed_
 from torchweld._ops.pruning.autograd import kept_sums
 from torchweld._ops.split_loss.autograd import split_loss_backward
 from torchweld._ops.sync_norm.autograd import merge_reports
@@ -129,12 +130,26 @@ def run_rank_stages(device, dtype):
     split_loss_backward(rows, rows.repeat(2, 1), logits, labels, weight, -100, 0.1, 0.0, 0.0, 1100, 2200)
 
 
+def run_block_sparse(device, dtype):
+    """The kernels that no case launches."""
+    make, hub = Maker(device, dtype), torch.zeros(4, 33, dtype=torch.bool)
+    hub[0] = True  # A row so long that it is cut into pieces.
+    layer = nn.BlockSparseLinear(hub, 32, device=device, dtype=dtype, gate="fixed", weight_norm=True)
+    layer(make(1, 33 * 32))
+    copy_closed_(make(33, 32, 32).detach(), layer.weight.detach(), layer.gate)
+    functional.block_sparse_softmax(make(33, 32, 32), layer.layouts["layout"], is_causal=True)
+    functional.quantize(make(8), functional.FloatFormat(stochastic=True, adapt="max"))
+    functional.filter_gradient(make(8), forward=True)
+    functional.concrete_gate(make(8))
+
+
 def run_everything(device, dtype):
     run_ops(device, dtype)
     run_optimizers(device)
     run_pruning(device, dtype)
     run_tables(device, dtype)
     run_rank_stages(device, dtype)
+    run_block_sparse(device, dtype)
 
 
 if __name__ == "__main__":

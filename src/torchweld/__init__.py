@@ -1,6 +1,6 @@
 """Fused GPU kernels for training in PyTorch."""
 
-from torchweld import distributed, functional, nn, optim, sparsity
+from torchweld import blocksparse, distributed, functional, nn, optim, sparsity
 from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._capture import CapturedStep
@@ -11,6 +11,7 @@ __all__ = [
     "CapturedStep",
     "accelerate",
     "acceleration_report",
+    "blocksparse",
     "decelerate",
     "distributed",
     "functional",

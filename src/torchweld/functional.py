@@ -1,7 +1,17 @@
 """The fused ops, as functions."""
 
 from torchweld._ops.attention.api import varlen_attention
+from torchweld._ops.block_attention.api import block_sparse_attention
+from torchweld._ops.block_matmul.api import (
+    block_sparse_conv,
+    block_sparse_conv_transpose,
+    block_sparse_linear,
+    block_sparse_matmul,
+    block_sparse_scores,
+)
+from torchweld._ops.block_rows.api import block_sparse_softmax, block_weight_norm
 from torchweld._ops.channel_norm.api import batch_norm, channel_affine, group_norm
+from torchweld._ops.concrete.api import concrete_gate
 from torchweld._ops.conv.api import conv1d, conv2d, conv3d
 from torchweld._ops.dense.api import linear, mlp
 from torchweld._ops.embedding.api import embedding, embedding_bag
@@ -13,18 +23,32 @@ from torchweld._ops.joint.api import transducer_joint
 from torchweld._ops.joint_loss.api import joint_rnnt_loss
 from torchweld._ops.linear_loss.api import linear_cross_entropy
 from torchweld._ops.loss.api import cross_entropy
+from torchweld._ops.lstm.api import lstm_gates
 from torchweld._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from torchweld._ops.pointwise.api import bias_activation, dropout, dropout_add
 from torchweld._ops.rotary.api import rotary, rotary_2d
+from torchweld._ops.segment_norm.api import segment_layer_norm
+from torchweld._ops.small_float.api import FloatFormat, filter_gradient, overflow_statistics, quantize
 from torchweld._ops.softmax.api import masked_softmax
+from torchweld._ops.top_k.api import rectified_top_k, sparse_relu, top_k_softmax
 from torchweld._ops.transducer.api import rnnt_loss
 
 __all__ = [
+    "FloatFormat",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
     "bias_activation",
+    "block_sparse_attention",
+    "block_sparse_conv",
+    "block_sparse_conv_transpose",
+    "block_sparse_linear",
+    "block_sparse_matmul",
+    "block_sparse_scores",
+    "block_sparse_softmax",
+    "block_weight_norm",
     "channel_affine",
+    "concrete_gate",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -34,6 +58,7 @@ __all__ = [
     "dropout_add",
     "embedding",
     "embedding_bag",
+    "filter_gradient",
     "geglu",
     "group_norm",
     "index_mul_2d",
@@ -41,14 +66,21 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "lstm_gates",
     "masked_softmax",
     "mlp",
+    "overflow_statistics",
+    "quantize",
+    "rectified_top_k",
     "rms_norm",
     "rnnt_loss",
     "rotary",
     "rotary_2d",
+    "segment_layer_norm",
     "sigmoid_focal_loss",
+    "sparse_relu",
     "swiglu",
+    "top_k_softmax",
     "transducer_joint",
     "varlen_attention",
 ]

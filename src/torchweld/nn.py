@@ -1,5 +1,15 @@
 """The fused ops, as modules."""
 
+from torchweld._ops.block_layers.conv import (
+    BlockSparseConv1d,
+    BlockSparseConv2d,
+    BlockSparseConv3d,
+    BlockSparseConvTranspose1d,
+    BlockSparseConvTranspose2d,
+    BlockSparseConvTranspose3d,
+)
+from torchweld._ops.block_layers.edge_bias import ConvEdgeBias
+from torchweld._ops.block_layers.linear import BlockSparseLinear
 from torchweld._ops.channel_norm.api import BatchNorm1d, BatchNorm2d, BatchNorm3d, FrozenBatchNorm2d, GroupNorm
 from torchweld._ops.conv.api import Conv1d, Conv2d, Conv3d
 from torchweld._ops.conv.bottleneck import FrozenBottleneck
@@ -13,9 +23,11 @@ from torchweld._ops.joint.api import TransducerJoint
 from torchweld._ops.joint_loss.api import JointRNNTLoss
 from torchweld._ops.linear_loss.api import LinearCrossEntropyLoss
 from torchweld._ops.loss.api import CrossEntropyLoss
+from torchweld._ops.lstm.api import LSTM
 from torchweld._ops.norm.api import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 from torchweld._ops.pointwise.api import BiasActivation, Dropout
 from torchweld._ops.rotary.api import RotaryEmbedding
+from torchweld._ops.segment_norm.api import SegmentLayerNorm
 from torchweld._ops.softmax.api import MaskedSoftmax
 from torchweld._ops.sync_norm.api import SyncBatchNorm
 from torchweld._ops.transducer.api import RNNTLoss
@@ -23,6 +35,7 @@ from torchweld._transformer.attention import MultiheadAttention
 from torchweld._transformer.layer import TransformerLayer
 
 __all__ = [
+    "LSTM",
     "MLP",
     "AddLayerNorm",
     "AddRMSNorm",
@@ -30,9 +43,17 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BiasActivation",
+    "BlockSparseConv1d",
+    "BlockSparseConv2d",
+    "BlockSparseConv3d",
+    "BlockSparseConvTranspose1d",
+    "BlockSparseConvTranspose2d",
+    "BlockSparseConvTranspose3d",
+    "BlockSparseLinear",
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvEdgeBias",
     "CrossEntropyLoss",
     "DotInteraction",
     "Dropout",
@@ -51,6 +72,7 @@ __all__ = [
     "RMSNorm",
     "RNNTLoss",
     "RotaryEmbedding",
+    "SegmentLayerNorm",
     "SigmoidFocalLoss",
     "SwiGLU",
     "SyncBatchNorm",

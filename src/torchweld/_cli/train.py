@@ -21,6 +21,7 @@ from torchweld._recipes import ranks
 from torchweld._recipes.bert import BertRecipe
 from torchweld._recipes.dlrm import DlrmRecipe
 from torchweld._recipes.recipe import InputError, Recipe
+from torchweld._recipes.sparse_lm import SparseLmRecipe
 from torchweld._recipes.training import Run
 
 app = typer.Typer(help="Train a model on torchweld's kernels.", no_args_is_help=True)
@@ -32,6 +33,13 @@ class SizeName(enum.StrEnum):
     large = "large"
 
 
+class ModelName(enum.StrEnum):
+    transformer = "transformer"
+    lstm = "lstm"
+
+
+_Text = Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Python's manual")]
+_TextSteps = Annotated[int | None, typer.Option(min=1, show_default="300 for tiny, else 1000")]
 _Size = Annotated[SizeName | None, typer.Option(show_default="base on a GPU, else tiny")]
 _Baseline = Annotated[bool, typer.Option("--baseline", help="Also train the plain-torch twin.")]
 _Metrics = Annotated[Path | None, typer.Option(help="Write each step's loss here, as JSON lines.")]
@@ -40,9 +48,9 @@ _Checkpoint = Annotated[Path | None, typer.Option(help="Save to this folder, and
 
 @app.command()
 def bert(
-    data: Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Python's manual")] = None,
+    data: _Text = None,
     size: _Size = None,
-    steps: Annotated[int | None, typer.Option(min=1, show_default="300 for tiny, else 1000")] = None,
+    steps: _TextSteps = None,
     baseline: _Baseline = False,
     metrics: _Metrics = None,
     checkpoint: _Checkpoint = None,
@@ -67,6 +75,22 @@ def dlrm(
     """Train NVIDIA's DLRM to predict clicks."""
     with ranks.joined() as device:
         make_recipe = functools.partial(DlrmRecipe, data, table_rows=table_rows, device=device)
+        _run(make_recipe, device, data, size, steps, baseline, metrics, checkpoint)
+
+
+@app.command()
+def sparse_lm(
+    data: _Text = None,
+    size: _Size = None,
+    steps: _TextSteps = None,
+    baseline: _Baseline = False,
+    metrics: _Metrics = None,
+    checkpoint: _Checkpoint = None,
+    model: Annotated[ModelName, typer.Option(help="What is block-sparse.")] = ModelName.transformer,
+) -> None:
+    """Train a block-sparse model to predict the next byte of a text."""
+    with ranks.joined() as device:
+        make_recipe = functools.partial(SparseLmRecipe, data, kind=model.value, device=device)
         _run(make_recipe, device, data, size, steps, baseline, metrics, checkpoint)
 
 

@@ -1,7 +1,7 @@
 """An exponential moving average of weights."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,6 +50,9 @@ class EMA:
         averages: One tensor per weight. They start as copies of the weights.
     """
 
+    # Pairs of functions of the EMA, to call before and after each update.
+    _around_update: tuple[tuple[Callable[..., None], Callable[..., None]], ...] = ()
+
     def __init__(
         self, params: Iterable[Tensor] | torch.nn.Module, decay: float = 0.999, *, dtype: torch.dtype = torch.float32
     ) -> None:
@@ -76,7 +79,11 @@ class EMA:
 
     @torch.no_grad()
     def update(self) -> None:
+        for before, _ in self._around_update:
+            before(self)
         self._follower._step()
+        for _, after in self._around_update:
+            after(self)
 
     def copy_to(self, params: Iterable[Tensor] | None = None) -> None:
         """Writes the averages into `params`; by default, into the weights that they follow."""

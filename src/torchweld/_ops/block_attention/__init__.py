@@ -1,0 +1,1 @@
+"""Attention between some blocks of queries and keys, with no scores stored."""

@@ -1,0 +1,1 @@
+"""Modules on the block-sparse products."""

@@ -1,0 +1,84 @@
+"""A gain and a bias for the outputs of a convolution that read its padding."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld._core.checks import check_float
+from torchweld._ops.block_matmul.api import Sizes, per_axis
+from torchweld._ops.channel_norm.api import channel_affine
+
+
+def _padded_taps(size: int, taps: int, stride: int, padding: int, dilation: int, extra: int | None) -> list[frozenset]:
+    """For each output along one axis, the taps that fall outside the input. `extra` is a transposed one's padding."""
+    reach = dilation * (taps - 1) - 2 * padding
+    if extra is None:
+        starts, step, last = range(-padding, size - reach - padding, stride), dilation, size - 1
+    else:  # The holes that a stride leaves between inputs are not edges.
+        last = (size - 1) * stride
+        starts, step = range(padding, padding + last + reach + extra + 1), -dilation
+    return [frozenset(tap for tap in range(taps) if not 0 <= start + tap * step <= last) for start in starts]
+
+
+class ConvEdgeBias(torch.nn.Module):
+    """Follows a convolution. Outputs whose padded taps are the same share a `weight` and a `bias` for each channel.
+
+    The interior passes unchanged. Both parameters are `[kinds of edge, channels]`, in order of first position.
+
+    Args:
+        input_size: The convolution's input's, without batch and channels. The other arguments are also that layer's.
+    """
+
+    kinds: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        input_size: Sequence[int],
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        transposed: bool = False,
+        output_padding: Sizes = 0,
+    ) -> None:
+        super().__init__()
+        dims = len(input_size)
+        taps = per_axis("kernel_size", kernel_size, dims, 1)
+        axes = list(
+            map(
+                _padded_taps, input_size, taps, per_axis("stride", stride, dims, 1),
+                per_axis("padding", padding, dims, 0), per_axis("dilation", dilation, dims, 1),
+                per_axis("output_padding", output_padding, dims, 0) if transposed else [None] * dims,
+            )
+        )  # fmt: skip
+        if not axes or not all(axes):
+            raise ValueError(f"input_size must be large enough for {taps} taps, got {tuple(input_size)}")
+        numbers: dict[tuple | None, int] = {(frozenset(),) * dims: 0}
+        kinds = [
+            # Where all of one axis's taps are padded, so are all the taps, whatever the other axes say.
+            numbers.setdefault(None if any(map(int.__eq__, map(len, padded), taps)) else padded, len(numbers))
+            for padded in itertools.product(*axes)
+        ]
+        self.register_buffer("kinds", torch.tensor(kinds, device=device).view(*map(len, axes)), persistent=False)
+        self.weight = torch.nn.Parameter(torch.ones(len(numbers) - 1, channels, device=device, dtype=dtype))
+        self.bias = torch.nn.Parameter(torch.zeros_like(self.weight))
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_float("input", input)
+        if input.shape[1:] != (shape := (self.weight.shape[1], *self.kinds.shape)):
+            raise ValueError(f"input must be a batch of the convolution's outputs {shape}, got {tuple(input.shape)}")
+        # Each channel of each position is a channel of one affine map, in the order of the input's memory.
+        axis = -1 if input.stride(1) == 1 else 1
+        weight, bias = (
+            F.embedding(self.kinds, F.pad(table, (0, 0, 1, 0), value=interior), 0).movedim(-1, min(axis, 0)).flatten()
+            for table, interior in ((self.weight, 1.0), (self.bias, 0.0))
+        )
+        ordered = input.movedim(1, axis)
+        return channel_affine(ordered.flatten(1), weight, bias).view(ordered.shape).movedim(axis, 1)

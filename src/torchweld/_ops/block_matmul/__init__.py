@@ -1,0 +1,1 @@
+"""Products with a block-sparse matrix: linear layers, convolutions and the separate parts of attention."""

@@ -1,0 +1,1 @@
+"""The hard concrete gate, which learns to be exactly zero or one."""

@@ -1,0 +1,24 @@
+"""The concrete gate: checks and function."""
+
+from torch import Tensor
+
+from torchweld._core.backend import use_kernels
+from torchweld._core.checks import check_float
+from torchweld._core.random import draw_seed
+from torchweld._ops.concrete import reference
+from torchweld._ops.concrete.autograd import ConcreteGate
+
+
+def concrete_gate(
+    log_alpha: Tensor, temperature: float = 2 / 3, low: float = -0.1, high: float = 1.1, training: bool = True
+) -> Tensor:
+    """`sigmoid((log_alpha + logistic noise) / temperature)`, stretched from `low` to `high` and clamped to 0 and 1.
+
+    Out of training there is no noise, and the temperature is 1.
+    """
+    check_float("log_alpha", log_alpha)
+    if not (temperature > 0 and low < high):
+        raise ValueError(f"temperature must be positive and low below high, got {temperature}, {low} and {high}")
+    seed, sharpness = (draw_seed(log_alpha.device), 1 / temperature) if training else (None, 1.0)
+    run = ConcreteGate.apply if use_kernels(log_alpha) else reference.concrete_gate
+    return run(log_alpha, seed, sharpness, low * 1.0, (high - low) * 1.0)

@@ -1,0 +1,1 @@
+"""The LSTM cell, and layers of it with dense or block-sparse weights."""

@@ -1,0 +1,1 @@
+"""Layer norm over equal segments of the first or the last dimension."""

@@ -1,0 +1,1 @@
+"""Activations that keep the largest values of each row."""

@@ -1,0 +1,187 @@
+"""A byte-level language model, as a sparse transformer or a small-world LSTM.
+
+The twin computes the same with torch's dense layers under masks, so the two have the same losses.
+"""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld import blocksparse, functional, nn, optim
+from torchweld._ops.block_matmul.reference import to_dense
+from torchweld._recipes import ranks
+from torchweld._recipes.recipe import Learner
+from torchweld._recipes.text import load_corpus
+
+
+class Size(NamedTuple):
+    layers: int
+    width: int
+    batch: int
+    length: int
+    block: int
+    reach: int  # In blocks: the stride of the transformer's attention, or an LSTM block's neighbours on each side.
+    peak_lr: float
+
+
+SIZES = {
+    "transformer": {
+        "tiny": Size(layers=2, width=64, batch=8, length=128, block=16, reach=3, peak_lr=6e-3),
+        "base": Size(layers=12, width=768, batch=4, length=4096, block=64, reach=8, peak_lr=4e-4),
+        "large": Size(layers=24, width=1024, batch=2, length=8192, block=64, reach=12, peak_lr=2e-4),
+    },
+    "lstm": {
+        "tiny": Size(layers=1, width=128, batch=32, length=32, block=16, reach=1, peak_lr=1e-2),
+        "base": Size(layers=1, width=4096, batch=128, length=128, block=32, reach=4, peak_lr=2e-3),
+        "large": Size(layers=1, width=8192, batch=128, length=128, block=32, reach=6, peak_lr=1e-3),
+    },
+}
+_BYTES, _HEAD_SIZE, _LSTM_INPUTS, _WARMUP_STEPS, _HELD_OUT_BATCHES = 256, 64, 64, 50, 16
+
+
+class _Block(torch.nn.Module):
+    def __init__(self, size: Size, library: Any) -> None:
+        super().__init__()
+        self.norms = torch.nn.ModuleList(library.LayerNorm(size.width) for _ in range(2))
+        self.split, self.merge = torch.nn.Linear(size.width, 3 * size.width), torch.nn.Linear(size.width, size.width)
+        self.up, self.down = torch.nn.Linear(size.width, 4 * size.width), torch.nn.Linear(4 * size.width, size.width)
+
+    def forward(self, hidden: Tensor, attend: Any) -> Tensor:
+        heads = self.split(self.norms[0](hidden)).unflatten(2, (3, -1, _HEAD_SIZE)).unbind(2)
+        hidden = hidden + self.merge(attend(*(part.transpose(1, 2) for part in heads)).transpose(1, 2).flatten(2))
+        return hidden + self.down(F.gelu(self.up(self.norms[1](hidden))))
+
+
+class _Transformer(torch.nn.Module):
+    visible: Tensor
+
+    def __init__(self, size: Size, fused: bool) -> None:
+        super().__init__()
+        library: Any = nn if fused else torch.nn
+        self.block_size, self.fused = size.block, fused
+        self.embedding = torch.nn.Embedding(_BYTES, size.width)
+        self.position = torch.nn.Parameter(0.1 * torch.randn(size.length, size.width))
+        self.blocks = torch.nn.ModuleList(_Block(size, library) for _ in range(size.layers))
+        self.norm = library.LayerNorm(size.width)
+        visible = blocksparse.strided_layout(size.length // size.block, size.reach)
+        if not fused:
+            visible = visible.repeat_interleave(size.block, 0).repeat_interleave(size.block, 1).tril()
+        self.register_buffer("visible", visible, persistent=False)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if not self.fused:
+            return F.scaled_dot_product_attention(query, key, value, self.visible)
+        return functional.block_sparse_attention(
+            query, key, value, self.visible, block_size=self.block_size, is_causal=True
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.embedding(tokens) + self.position
+        for block in self.blocks:
+            hidden = block(hidden, self._attend)
+        return self.norm(hidden)
+
+
+class _MaskedLSTM(torch.nn.LSTM):
+    """Torch's, whose recurrent weight stays zero outside a layout. It also loads the sparse layer's state."""
+
+    present: Tensor
+
+    def __init__(self, size: Size, layout: Tensor) -> None:
+        super().__init__(_LSTM_INPUTS, size.width, batch_first=True)
+        present = layout.repeat(4, 1).repeat_interleave(size.block, 0).repeat_interleave(size.block, 1)
+        self.register_buffer("present", present, persistent=False)
+        self.get_parameter("weight_hh_l0").register_hook(lambda grad: grad * self.present)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
+        if (layout := state_dict.pop(prefix + "layout", None)) is not None:
+            name = prefix + "weight_hh_l0"
+            state_dict[name] = to_dense(state_dict[name], blocksparse.BlockLayout(layout))
+        super()._load_from_state_dict(state_dict, prefix, *reports)
+
+
+class _SmallWorld(torch.nn.Module):
+    def __init__(self, size: Size, fused: bool) -> None:
+        super().__init__()
+        layout = blocksparse.watts_strogatz_layout(size.width // size.block, size.reach, 0.2)
+        self.embedding = torch.nn.Embedding(_BYTES, _LSTM_INPUTS)
+        self.lstm = (
+            nn.LSTM(_LSTM_INPUTS, size.width, batch_first=True, layout=layout, block_size=size.block)
+            if fused
+            else _MaskedLSTM(size, layout)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lstm(self.embedding(tokens))[0]
+
+
+class _LanguageModel(torch.nn.Module):
+    def __init__(self, kind: str, size: Size, fused: bool) -> None:
+        super().__init__()
+        self.body = _Transformer(size, fused) if kind == "transformer" else _SmallWorld(size, fused)
+        self.head = torch.nn.Linear(size.width, _BYTES)
+        self.loss = nn.CrossEntropyLoss() if fused else torch.nn.CrossEntropyLoss()
+
+    def forward(self, windows: Tensor) -> Tensor:
+        with torch.autocast(windows.device.type, torch.bfloat16, enabled=windows.is_cuda):
+            return self.loss(self.head(self.body(windows[:, :-1])).flatten(0, 1), windows[:, 1:].flatten())
+
+
+class _Learner(Learner):
+    def __init__(self, kind: str, size: Size, fused: bool, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.size, self.fused, self.model = size, fused, _LanguageModel(kind, size, fused).to(device)
+        self._parallel, params = ranks.data_parallel(self.model), self.model.parameters()
+        self.trainers = [optim.AdamW(params, max_grad_norm=1.0) if fused else torch.optim.AdamW(params, fused=True)]
+
+    def train_step(self, batch: Tensor, step: int) -> Tensor:
+        (optimizer,) = self.trainers
+        optimizer.param_groups[0]["lr"] = self.size.peak_lr * min(step / _WARMUP_STEPS, (_WARMUP_STEPS / step) ** 0.25)
+        loss = ranks.weighed(self._parallel(batch[ranks.own_rows(len(batch))]), len(batch))
+        loss.backward()
+        if not self.fused:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, batches: list[Tensor]) -> dict[str, float]:
+        return {"loss": torch.stack(list(map(self.model, batches))).mean().item()}
+
+
+class SparseLmRecipe:
+    unit = "tokens"
+
+    def __init__(self, data: Path | None, size: str, kind: str, device: torch.device) -> None:
+        self.corpus, self.kind, self.size, self.device = load_corpus(data, device), kind, SIZES[kind][size], device
+        name = "sparse transformer" if kind == "transformer" else "small-world LSTM"
+        self.title = f"a {size} {name} on {len(self.corpus.train):,} bytes of text"
+        self.settings: dict[str, Any] = {
+            "recipe": "sparse-lm",
+            "--data": self.corpus.digest,
+            "--size": size,
+            "--model": kind,
+        }
+        self.steps, self.batch = 300 if size == "tiny" else 1000, self.size.batch
+        self.units_per_step = self.size.batch * self.size.length
+
+    def learner(self, fused: bool) -> Learner:
+        return _Learner(self.kind, self.size, fused, self.device)
+
+    def _windows(self, text: Tensor, seed: int) -> Tensor:
+        starts = torch.randint(len(text), (self.batch, 1), generator=torch.Generator().manual_seed(seed))
+        return text[
+            (starts.to(self.device) + torch.arange(self.size.length + 1, device=self.device)) % len(text)
+        ].long()
+
+    def batches(self, first_step: int) -> Iterator[Tensor]:
+        return (self._windows(self.corpus.train, step) for step in itertools.count(first_step))
+
+    def held_out(self) -> list[Tensor]:
+        return [self._windows(self.corpus.held_out, seed) for seed in range(_HELD_OUT_BATCHES)]
