@@ -58,7 +58,7 @@ def refuse_lost_assignments():
         names = (node for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
         carried, first_values, _ = found
         for name in {node.id for node in names} - set(carried):
-            value = getattr(before.get(name), "handle", None)
+            value = before[name].handle if isinstance(before.get(name), triton.language.tensor) else None
             assert value is None or value not in first_values, f"the loop loses {name}"
         return found
 
