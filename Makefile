@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 
-.PHONY: demo test lint
+.PHONY: demo test test-apex lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/torchweld train bert
@@ -12,10 +12,17 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS)
 
+# An importable apex changes what other libraries do, so it and the programs that use it go in a folder of their own.
+test-apex: $(VENV)/.installed
+	$(VENV)/bin/uv pip install -q --python $(VENV) --target $(VENV)/apex --no-deps --no-build-isolation \
+		--reinstall-package apex ./apex-compat -r apex-compat/tests/requirements.txt
+	PYTHONPATH=$(abspath $(VENV))/apex $(VENV)/bin/pytest -q apex-compat/tests
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy --config-file apex-compat/pyproject.toml
 	$(VENV)/bin/lint-imports
 
 $(VENV)/.installed: pyproject.toml

@@ -1,0 +1,39 @@
+"""The extension behind `DistributedFusedAdam`. `grad_scale` multiplies the gradients."""
+
+from torch import Tensor
+
+from apex import _updates
+from apex._lists import TensorLists, named
+from apex._updates import group_of
+from fused_adam_cuda import maybe_cast_mt
+from torchweld.optim._engine.settings import Number
+
+_LISTS = "target exp_avg exp_avg_sq grad copy"
+
+
+def multi_tensor_fused_adam_capturable(
+    chunk_size: int, noop_flag: Tensor | None, tensor_lists: TensorLists, grad_scale: Tensor, lr: Number, beta1: float,
+    beta2: float, eps: float, step: int | Tensor, mode: int, bias_correction: int, weight_decay: float,
+) -> None:  # fmt: skip
+    group = group_of(lr, beta1, beta2, eps, step, bias_correction, weight_decay)
+    _updates.adam(named(tensor_lists, _LISTS), group, mode, grad_scale, noop_flag)
+
+
+def multi_tensor_fused_adam(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, grad_scale: Tensor, lr: Number, beta1: float,
+    beta2: float, eps: float, step: int, mode: int, bias_correction: int, weight_decay: float,
+) -> None:  # fmt: skip
+    multi_tensor_fused_adam_capturable(
+        chunk_size, None, tensor_lists, grad_scale, lr, beta1, beta2, eps, step, mode, bias_correction, weight_decay
+    )
+
+
+def multi_tensor_fused_adam_with_param_remainders(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, grad_scale: Tensor, lr: Number, beta1: float,
+    beta2: float, eps: float, step: int, mode: int, bias_correction: int, weight_decay: float,
+) -> None:  # fmt: skip
+    columns = named(tensor_lists, "source remainder exp_avg exp_avg_sq grad target")
+    pairs = zip(columns.pop("source"), columns["target"], strict=True)
+    if apart := [(source, target) for source, target in pairs if source.data_ptr() != target.data_ptr()]:
+        maybe_cast_mt(chunk_size, None, list(zip(*apart, strict=True)))
+    _updates.adam(columns, group_of(lr, beta1, beta2, eps, step, bias_correction, weight_decay), mode, grad_scale)

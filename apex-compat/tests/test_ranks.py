@@ -1,0 +1,308 @@
+"""What works across ranks, on four processes over gloo, against one process that has the whole batch."""
+
+import copy
+import datetime
+import math
+import os
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracles import assert_close, saved_and_loaded
+from processes import CONTEXT
+from support import DEVICE, assert_same, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from apex import amp, parallel
+from apex.contrib import bottleneck, cudnn_gbn, groupbn, peer_memory
+from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
+from apex.optimizers import FusedAdam, FusedLAMB
+
+RANKS = 4
+BODIES = []
+
+
+def on_ranks(body):
+    BODIES.append(body)
+    return body
+
+
+def _join(rank, folder):
+    os.environ.update(TORCHWELD_BACKEND="auto", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", datetime.timedelta(seconds=120), RANKS, rank)
+
+
+def _run(body):
+    torch.manual_seed(0)
+    body(dist.get_rank())
+
+
+def _end(pools):
+    for pool in pools:
+        for process in pool._processes.values():
+            process.kill()
+        pool.shutdown()
+    pools.clear()
+
+
+@pytest.fixture(scope="module")
+def pools():
+    """One process for each rank, kept from test to test."""
+    pools = []
+    yield pools
+    _end(pools)
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(DEVICE, dtype)
+
+
+def loss_of(model, step, rank=None):
+    """A rank's two rows, or everyone's."""
+    x = torch.arange(40.0, device=DEVICE).view(8, 5).mul(step + 1).sin().to(next(model.parameters()).dtype)
+    return model(x if rank is None else x[2 * rank : 2 * rank + 2]).float().square().mean()
+
+
+def gradients(model):
+    return [param.grad for param in model.parameters()]
+
+
+@on_ranks
+def ddp_averages(rank):
+    whole = network()
+    (loss_of(whole, 0) + loss_of(whole, 1)).backward()
+    for options in [
+        {"message_size": 1},
+        {"delay_allreduce": True, "retain_allreduce_buffers": True},
+        {"gradient_predivide_factor": 4.0, "gradient_average": False, "allreduce_always_fp32": True},
+    ]:
+        model = network()
+        model.unused = nn.Parameter(randn(2))
+        model.register_buffer("own", torch.tensor(rank))
+        model[0].weight.data += rank
+        wrapped = parallel.DistributedDataParallel(model, **options)
+        wrapped.disable_allreduce()
+        loss_of(wrapped, 0, rank).backward()
+        wrapped.enable_allreduce()
+        loss_of(wrapped, 1, rank).backward()
+        assert_close(gradients(model)[1:], gradients(whole))
+        assert model.own == rank and model.unused.grad is None and "module.0.weight" in wrapped.state_dict()
+    model = network()
+    reducer = parallel.Reducer(model)
+    (loss_of(model, 0, rank) + loss_of(model, 1, rank)).backward()
+    reducer.reduce()
+    assert_close(gradients(model), gradients(whole))
+
+
+@on_ranks
+def ddp_with_a_layer_that_checkpoints_share(rank):
+    def loss(layers, x):
+        for _ in range(2):
+            x = checkpoint(layers[0], x, use_reentrant=True)
+        return layers[1](x).square().mean()
+
+    layers, x = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 1)]).to(DEVICE), randn(4, 3, grad=True)
+    whole, wrapped = copy.deepcopy(layers), parallel.DistributedDataParallel(layers, message_size=1)
+    loss(whole, x).backward()
+    loss(wrapped.module, x[rank : rank + 1]).backward()
+    assert_close(gradients(layers), gradients(whole))
+
+
+@on_ranks
+def amp_under_ddp_skips_on_every_rank(rank):
+    model = network()
+    model, optimizer = amp.initialize(
+        model, FusedAdam(model.parameters()), opt_level="O2", verbosity=0, max_loss_scale=8
+    )
+    model = parallel.DistributedDataParallel(model)
+    for factor in (math.inf if rank == 2 else 1.0, 1.0):
+        optimizer.zero_grad()
+        with amp.scale_loss(loss_of(model, 0, rank) * factor, optimizer) as loss:
+            loss.backward()
+        grads = [param.grad for param in amp.master_params(optimizer)]
+        optimizer.step()
+    whole = network()
+    loss_of(whole, 0).backward()
+    assert_close(grads, gradients(whole), 2e-3)
+    assert optimizer.param_groups[0]["step"] == 1
+
+
+@on_ranks
+def amp_accumulates_under_torchs_ddp_whose_gradients_view_its_buckets(rank):
+    whole, model = network(), network()
+    model, optimizer = amp.initialize(model, FusedAdam(model.parameters()), opt_level="O0", loss_scale=8.0)
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for step in range(4):
+        loss_of(whole, step).backward()
+        with amp.scale_loss(loss_of(model, step, rank), optimizer) as loss:
+            loss.backward()
+        assert_close(gradients(model), gradients(whole))
+        if step == 1:
+            model.zero_grad()
+            whole.zero_grad()
+
+
+@on_ranks
+def batch_norms_share_statistics_within_their_group(rank):
+    x, pair = randn(4, 2, 3, 2, 3), slice(rank // 2 * 2, rank // 2 * 2 + 2)
+    for norm, sharing, last in [
+        (parallel.convert_syncbn_model(nn.Sequential(nn.BatchNorm2d(3)), channel_last=True), slice(0, 4), True),
+        (
+            parallel.convert_syncbn_model(parallel.SyncBatchNorm(3), parallel.create_syncbn_process_group(2)),
+            pair,
+            False,
+        ),
+        (cudnn_gbn.GroupBatchNorm2d(3, 2), pair, False),
+        (groupbn.BatchNorm2d_NHWC(3, bn_group=2), pair, True),
+        (groupbn.BatchNorm2d_NHWC(3), slice(rank, rank + 1), True),
+    ]:
+        own, together, axis = x[rank].clone().requires_grad_(), x[sharing].clone().requires_grad_(), 3 if last else 1
+        out = norm.to(DEVICE)(own)
+        expected = nn.BatchNorm2d(3).to(DEVICE)(together.flatten(0, 1).movedim(axis, 1)).movedim(1, axis)
+        for result in (out, expected):
+            result.sin().sum().backward()
+        place = rank - sharing.start
+        assert_close([out, own.grad], [expected.view_as(together)[place], together.grad[place]])
+
+
+def _replicated_pairs():
+    shards, replicas = (dist.new_subgroups_by_enumeration(groups)[0] for groups in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
+    return {"distributed_process_group": shards, "redundant_process_group": replicas}
+
+
+@on_ranks
+def distributed_adam_clips_skips_and_resumes_on_another_mesh(rank):
+    whole, model, numbers = network(), network(), {"lr": 0.05, "eps": 0.01, "weight_decay": 0.1}
+    oracle, scaler = torch.optim.AdamW(whole.parameters(), **numbers), torch.amp.GradScaler(DEVICE.type, 64.0)
+    optimizer = DistributedFusedAdam(model.parameters(), **numbers, **_replicated_pairs())
+    for step, factor in enumerate([1.0, math.inf if rank == 1 else 1.0, 1.0, 1.0]):
+        optimizer.zero_grad()
+        with optimizer.no_sync():
+            scaler.scale(loss_of(model, step, rank) * factor).backward()
+        scaler.scale(loss_of(model, 9, rank)).backward()
+        optimizer.unscale_grads(grad_scaler=scaler)
+        norm = optimizer.clip_grad_norm(0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 1:
+            oracle.zero_grad()
+            (loss_of(whole, step) + loss_of(whole, 9)).backward()
+            assert_close(norm, nn.utils.clip_grad_norm_(whole.parameters(), 0.1))
+            oracle.step()
+        if step == 2:
+            state, model = saved_and_loaded(optimizer.state_dict()), network()
+            optimizer = DistributedFusedAdam(model.parameters(), overlap_grad_sync=False)
+            optimizer.load_state_dict(state)
+    assert_close(list(model.parameters()), list(whole.parameters()))
+    with pytest.raises(ValueError, match="only format 2"):
+        optimizer.load_state_dict({"gathered_states": []})
+    assert state["format"] == 2 and state["state"]["step"] == 2 and scaler.get_scale() == 32
+    assert {name: value.shape for name, value in state["state"][0].items()} == dict.fromkeys(
+        ("param", "exp_avg", "exp_avg_sq"), (7, 5)
+    )
+
+
+@on_ranks
+def distributed_adam_keeps_fp32_weights_for_a_bf16_model(rank):
+    for options in ({}, {"store_params": False, "store_param_remainders": True}):
+        weight, slope = randn(5, 3, dtype=torch.bfloat16, grad=True), torch.full((5, 3), 0.25, device=DEVICE)
+        exact, state = weight.detach().float().requires_grad_(), None
+        oracle = torch.optim.Adam([exact], 1e-3, eps=1.0)
+        for _ in range(2):
+            optimizer = DistributedFusedAdam([weight], 1e-3, eps=1.0, average_grad_sync=False, **options)
+            if state:
+                optimizer.load_state_dict(state)
+            (weight * slope).sum().backward()
+            optimizer.step()
+            exact.grad, state = RANKS * slope, optimizer.state_dict()
+            oracle.step()
+        assert_close(state["state"][0]["param"], exact.cpu(), 1e-6)
+
+
+@on_ranks
+def distributed_lamb_follows_the_plain_one(rank):
+    for group_size in (0, 2):
+        whole, model, numbers = network(), network(), {"eps": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.1}
+        oracle = FusedLAMB(whole.parameters(), 0.05, **numbers)
+        optimizer = DistributedFusedLAMB(model.parameters(), 0.05, **numbers, dwu_group_size=group_size)
+        optimizer.set_global_scale(torch.tensor([8.0], device=DEVICE))
+        for step, factor in enumerate([8.0, math.nan, 8.0]):
+            (loss_of(model, step, rank) * factor).backward()
+            optimizer.complete_reductions()
+            optimizer.step()
+            assert optimizer._overflow_buf == (step == 1)
+            if step != 1:
+                oracle.zero_grad()
+                loss_of(whole, step).backward()
+                oracle.step()
+            optimizer._lr, oracle.param_groups[0]["lr"] = torch.tensor(0.02, device=DEVICE), 0.02
+        assert_close(list(model.parameters()), list(whole.parameters()))
+
+
+@on_ranks
+def a_spatial_bottleneck_equals_the_whole_one(rank):
+    row, group = [rank // 2 * 2, rank // 2 * 2 + 1], parallel.create_syncbn_process_group(2)
+    for exchanger, rows in [
+        (bottleneck.HaloExchangerSendRecv(range(RANKS), rank), 2),
+        (bottleneck.HaloExchangerAllGather(row, rank % 2, group), 4),
+        (bottleneck.HaloExchangerPeer(row, rank % 2, None, True), 4),
+    ]:
+        place, x = exchanger.rank_in_group, randn(2, 8, 4, 4, grad=True)
+        arguments = exchanger.group_size, place, None, exchanger, 1, False
+        whole = bottleneck.Bottleneck(4, 3, 6, 2, explicit_nhwc=True).to(DEVICE)
+        split = bottleneck.SpatialBottleneck(4, 3, 6, 2, explicit_nhwc=True, spatial_parallel_args=arguments).to(DEVICE)
+        split.load_state_dict(whole.state_dict())
+        own = x.detach().split(rows, 1)[place].requires_grad_()
+        out, expected = split(own), whole(x)
+        for result in (out, expected):
+            result.sin().sum().backward()
+        assert_close([out, own.grad], [expected.split(rows // 2, 1)[place], x.grad.split(rows, 1)[place]])
+
+
+@on_ranks
+def peers_see_each_others_memory_and_fill_halos(rank):
+    pool = peer_memory.PeerMemoryPool(256, 256, [rank // 2 * 2, rank // 2 * 2 + 1])
+    tensors = pool.allocate_peer_tensors([1, 3, 2, 2], torch.float16, True, True)
+    tensors[rank % 2].fill_(rank)
+    torch.get_device_module(DEVICE).synchronize()
+    dist.barrier()
+    assert tensors[1 - rank % 2].eq(rank ^ 1).all() and tensors[0].is_contiguous(memory_format=torch.channels_last)
+    with pytest.raises(MemoryError, match="dynamic"):
+        pool.allocate_peer_tensors([1], torch.int32, False, True)
+    pool.reset()
+    assert pool.allocate_peer_tensors([1], torch.int32, False, True)[0].data_ptr() == tensors[0].data_ptr()
+
+    image = nn.functional.pad(randn(1, 2, 3, 8), (1, 1))
+    expected = image[..., 2 * rank : 2 * rank + 4]
+    own = nn.functional.pad(expected[..., 1:-1], (1, 1), value=9.0)
+    peer_memory.PeerHaloExchanger1d(range(RANKS), rank, pool, 1)(own, H_split=False)
+    assert_same(own, expected)
+
+
+@on_ranks
+def the_optimizers_take_dtensors(rank):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh, whole = DeviceMesh.from_group(dist.group.WORLD, DEVICE.type), randn(6, 3, grad=True)
+    split = nn.Parameter(distribute_tensor(whole.detach().clone(), mesh, [Shard(0)], src_data_rank=None))
+    whole.grad = randn(6, 3)
+    split.grad = distribute_tensor(whole.grad, mesh, [Shard(0)], src_data_rank=None)
+    for param in (whole, split):
+        FusedLAMB([param], 0.1).step()
+    assert_close(split.to_local(), whole[2 * rank : 2 * rank + 2])
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_on_ranks(body, pools, tmp_path):
+    pools[:] = pools or [ProcessPoolExecutor(1, CONTEXT, _join, (rank, tmp_path)) for rank in range(RANKS)]
+    for result in wait([pool.submit(_run, body) for pool in pools], return_when=FIRST_EXCEPTION).done:
+        if result.exception():  # The other ranks may be stuck in a collective.
+            _end(pools)
+        result.result()
