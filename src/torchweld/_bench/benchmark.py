@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 from collections.abc import Callable, Mapping
+from importlib.machinery import ExtensionFileLoader
 from typing import Any, Literal
 
 import torch
@@ -35,9 +36,10 @@ class Benchmark:
 
 
 def installed(peer: str) -> bool:
-    # Several packages are named apex; only NVIDIA's own build has this extension.
     modules = {"liger": "liger_kernel", "apex": "amp_C", "torch-fused": "torch", "cudnn": "torch"}
-    return importlib.util.find_spec(modules.get(peer, peer)) is not None
+    spec = importlib.util.find_spec(modules.get(peer, peer))
+    # Several packages are named apex, ours too. Only in NVIDIA's own build is this module a compiled extension.
+    return spec is not None and (peer != "apex" or isinstance(spec.loader, ExtensionFileLoader))
 
 
 def forward_and_backward(function: Callable[..., Any], inputs: Inputs) -> Run:

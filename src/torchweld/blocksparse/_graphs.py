@@ -36,7 +36,7 @@ def barabasi_albert_layout(blocks: int, edges: int, *, extra: int = 0, seed: int
 
     The first `edges` blocks are all joined. `extra` more edges go between the least connected.
     """
-    import networkx  # type: ignore[import-untyped]
+    import networkx
 
     check_count("edges", edges, 1, blocks - 1)
     graph = networkx.barabasi_albert_graph(blocks, edges, seed)
@@ -45,7 +45,7 @@ def barabasi_albert_layout(blocks: int, edges: int, *, extra: int = 0, seed: int
 
 def watts_strogatz_layout(blocks: int, neighbours: int, rewire: float, *, extra: int = 0, seed: int = 0) -> Tensor:
     """A small world: a ring with `neighbours` on each side, whose edges each move at random with chance `rewire`."""
-    import networkx  # type: ignore[import-untyped]
+    import networkx
 
     check_count("neighbours", neighbours, 0, blocks // 2)
     check_probability("rewire", rewire)
@@ -55,7 +55,7 @@ def watts_strogatz_layout(blocks: int, neighbours: int, rewire: float, *, extra:
 
 def watts_strogatz_2d_layout(side: int, distance: int, rewire: float, *, wrap: bool = True, seed: int = 0) -> Tensor:
     """The same on a grid of `side * side` blocks, each joined to those within `distance` moves along its axes."""
-    import networkx  # type: ignore[import-untyped]
+    import networkx
 
     check_count("side", side, 1)
     check_count("distance", distance, 1)
