@@ -1,6 +1,7 @@
 """Marks calls with profiler ranges, which `torch.autograd.profiler.emit_nvtx` also passes on to NVTX."""
 
 import functools
+import inspect
 import os
 import traceback
 from collections.abc import Callable
@@ -28,7 +29,7 @@ def _marked(module: str, function: Callable[..., Any], name: str, /, *args: Any,
     if not torch.autograd._profiler_enabled():
         return function(*args, **kwargs)
     with torch._C.DisableTorchFunction():
-        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         trace = [f"{file}:{line}" for file, line in reversed(frames) if not file.startswith(_LIBRARIES)]
         arguments = [*(_describe("", value) for value in args), *(_describe(*item) for item in kwargs.items())]
     with torch.profiler.record_function(repr({"mod": module, "op": name, "args": arguments, "traceMarker": trace})):

@@ -67,13 +67,16 @@ def linear_contenders(device: torch.device, block: int, percent: float, backward
     """For 4,096 rows through a layer of 8,192 by 8,192."""
     inputs = linear_inputs(Maker(device, torch.bfloat16), 4096, 8192 // block, 8192 // block, block, percent)
     matrix = dense_weight(inputs["weight"].detach(), inputs["layout"]).contiguous()
+    # Zeros draw less power, so cuBLAS is faster on the same matrix than on a layer that really is dense.
+    peers = {"dense": matrix, "unmasked": 0.1 * torch.randn_like(matrix)}
     if backward:
-        return {
-            OURS: forward_and_backward(_LINEAR.ours, inputs),
-            "dense": forward_and_backward(F.linear, {"input": inputs["input"], "weight": matrix.requires_grad_()}),
+        return {OURS: forward_and_backward(_LINEAR.ours, inputs)} | {
+            name: forward_and_backward(F.linear, {"input": inputs["input"], "weight": weight.requires_grad_()})
+            for name, weight in peers.items()
         }
     input = inputs["input"].detach()
-    runs: dict[str, Run] = {OURS: lambda: _LINEAR.ours(**inputs), "dense": lambda: F.linear(input, matrix)}
+    runs: dict[str, Run] = {OURS: lambda: _LINEAR.ours(**inputs)}
+    runs |= {name: functools.partial(F.linear, input, weight) for name, weight in peers.items()}
     if block >= 16:
         runs["torch-bsr"] = functools.partial(F.linear, input, matrix.to_sparse_bsr(block))
     return runs

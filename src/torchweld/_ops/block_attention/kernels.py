@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.kernels import LOG2_E, keep_mask, random_bits
-from torchweld._core.launch import Kernel, cdiv, dense, register_limit
+from torchweld._core.launch import Kernel, cdiv, dense
 from torchweld._core.random import dropout_levels
 from torchweld._ops.attention.tiles import load_tile, pair, store_tile
 from torchweld._ops.block_attention import tiling
@@ -225,7 +225,7 @@ def _by_queries(
         shift = tl.load(shifts + at)
         if shares is not None:
             share = tl.load(shares + at)
-        tl.store(means + at, mean)
+            shortfall, mean_key = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
     for step in range(steps):
         column = _tokens(blocks, step, STEP, BLOCK, 1)
         k_place, v_place = (k_plane, column, keys), (v_plane, column, keys)
@@ -249,8 +249,12 @@ def _by_queries(
             upstream = pair(do, v, 1.0, do_place, v_place, SIZE, PRECISION)
             if seed is not None:
                 upstream = tl.where(kept, upstream * factor, 0.0)
-            slopes = tl.exp2(scores * gain - shift[:, None]) * (upstream - mean[:, None])
+            weights = tl.exp2(scores * gain - shift[:, None])
+            slopes = weights * (upstream - mean[:, None])
             total = tl.dot(slopes.to(k.dtype), k, total, input_precision=PRECISION)
+            if shares is not None:
+                shortfall += tl.sum(slopes, 1)
+                mean_key = tl.dot(weights, k, mean_key, input_precision=PRECISION)
         blocks = _following(listed, step, STEP, BLOCK)
     if grad_out is None:
         share = tl.where(mass == 0, 0.0, tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass))
@@ -262,8 +266,10 @@ def _by_queries(
         # An infinite shift gives no weight to a row that sees no key, or is past the end.
         tl.store(shifts + at, tl.where((mass == 0) | (row >= queries), float("inf"), peak))
     else:
-        if shares is not None:
-            total *= share[:, None]
+        if shares is not None:  # A row's slopes sum to zero. In fp32, what the output's rounding adds is taken out.
+            mean += shortfall * share
+            total = (total - (shortfall * share)[:, None] * mean_key) * share[:, None]
+        tl.store(means + at, mean)
         _put(total * scale, (_plane(grad_query, sample, head), row, queries), slab, SIZE)
 
 
@@ -357,7 +363,7 @@ def _launch(kernel: Kernel, role: str, own: tuple[Any, ...], *shared: Any) -> No
     query, key, value, layout, masks, key_lengths, seed, block, scale, is_causal, p = shared
     (samples, heads, queries, size), (key_heads, keys) = query.shape, key.shape[1:3]
     width = tiling.slab_width(size, query.itemsize)
-    tile = tiling.tile(block, width, query.itemsize, role, masks is None and seed is None and size <= width)
+    tile = tiling.tile(block, width, query.itemsize, role)
     walked, walked_heads, sign = (layout.mT, key_heads, -1) if role == "keys" else (layout, heads, 1)
     layouts, own_blocks, other_blocks = walked.shape
     lists = layout.new_empty(layouts * own_blocks, other_blocks + 1 + _PADDING.value, dtype=torch.int32)
@@ -371,7 +377,7 @@ def _launch(kernel: Kernel, role: str, own: tuple[Any, ...], *shared: Any) -> No
         _strided(key), _strided(value), lists, masks, dense(key_lengths), seed, *dropout_levels(p), scale, queries,
         keys, CAUSAL=is_causal, RAGGED=ragged, HEADS=heads, LAYOUTS=layouts, GROUP=heads // key_heads, SIZE=size,
         PRECISION=precision(), BLOCK=block, OWN=tile.own, STEP=tile.step, WIDTH=width, num_warps=tile.warps,
-        num_stages=tile.stages, **(register_limit(tile.registers) if tile.registers else {}),
+        num_stages=tile.stages,
     )  # fmt: skip
 
 

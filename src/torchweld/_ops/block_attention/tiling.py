@@ -12,16 +12,15 @@ class Tile(NamedTuple):
     step: int
     warps: int
     stages: int
-    registers: int = 0  # A cap that lets one more program share a multiprocessor.
 
 
 # For 16-bit heads of up to 64, by block size and pass. Hopper's widest instructions need 64 rows, so blocks under
 # that take a warp for every 16 or 32, and leave it to many programs to fill a multiprocessor.
 TILES = {
     16: {"forward": Tile(16, 32, 1, 3), "queries": Tile(16, 32, 1, 3), "keys": Tile(16, 32, 1, 2)},
-    32: {"forward": Tile(32, 32, 1, 3), "queries": Tile(32, 32, 1, 3), "keys": Tile(32, 32, 2, 3)},
+    32: {"forward": Tile(32, 32, 1, 3), "queries": Tile(32, 32, 1, 3), "keys": Tile(32, 32, 1, 2)},
     64: {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 3), "keys": Tile(64, 64, 4, 3)},
-    128: {"forward": Tile(128, 64, 8, 3, 128), "queries": Tile(128, 64, 8, 3, 128), "keys": Tile(64, 64, 4, 3)},
+    128: {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 3), "keys": Tile(64, 64, 4, 3)},
 }
 
 
@@ -30,10 +29,9 @@ def slab_width(size: int, itemsize: int) -> int:
     return min(max(next_power_of_2(size), 16), 512 // itemsize if size <= 256 else 64)
 
 
-def tile(block: int, width: int, itemsize: int, role: str, plain: bool) -> Tile:
-    """`plain` means with no element masks, dropout or slabs, which would spill under a cap on registers."""
+def tile(block: int, width: int, itemsize: int, role: str) -> Tile:
     if itemsize == 4 or width > 128:
         return Tile(min(block, 32), 32, 4, 1)
     if width == 128:
         return Tile(min(block, 64), 32 if role == "keys" or block < 64 else 64, 4 if block >= 32 else 2, 2)
-    return TILES[block][role] if plain else TILES[block][role]._replace(registers=0)
+    return TILES[block][role]

@@ -26,9 +26,9 @@ class Sample(NamedTuple):
 MANY_ROWS = {
     8: Product(128, 2, 32, 4, 4),
     16: Product(256, 2, 32, 8, 4),
-    32: Product(256, 2, 32, 8, 4),
-    64: Product(256, 1, 32, 8, 4),
-    128: Product(128, 1, 64, 8, 3),
+    32: Product(256, 2, 32, 4, 4),
+    64: Product(256, 1, 32, 4, 4),
+    128: Product(256, 1, 32, 8, 4),
 }
 FEW_ROWS = {
     8: Product(64, 2, 32, 4, 4),
@@ -40,9 +40,9 @@ FEW_ROWS = {
 SAMPLES = {
     8: Sample(64, 8, 4, 4),
     16: Sample(64, 4, 4, 4),
-    32: Sample(64, 4, 4, 3),
-    64: Sample(32, 4, 8, 4),
-    128: Sample(64, 1, 8, 3),
+    32: Sample(32, 8, 4, 4),
+    64: Sample(32, 4, 4, 3),
+    128: Sample(64, 1, 4, 3),
 }
 _SHORTEST_PIECE = 1024  # Input features. Below this, joining the pieces takes longer than cutting saves.
 _MOST_SPLITS = 32

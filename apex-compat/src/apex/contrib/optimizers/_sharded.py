@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 
 from apex.optimizers._base import Closure, check_group, evaluate
 from torchweld import distributed
+from torchweld._core.versions import all_gather_single
 from torchweld.optim import multi_tensor
 from torchweld.optim._engine import reference
 from torchweld.optim._engine.bucket import Bucket, Controls
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import gathered
+from torchweld.optim._engine.sharding import local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -129,10 +130,17 @@ class ShardedOptimizer(Optimizer):
         moments = {name: state[name] if name in state else torch.zeros_like(weight) for name in _MOMENTS}
         return {name: value.to("cpu", copy=True) for name, value in {"param": weight, **moments}.items()}
 
-    @staticmethod
-    def _whole(shard: Tensor) -> Tensor:
-        """No backend sends 16-bit integers."""
-        return gathered(shard.int()).short() if shard.dtype == torch.int16 else gathered(shard)
+    def _whole(self, shard: Tensor) -> Tensor:
+        """As bytes, since no backend sends 16-bit integers. Torch's `full_tensor` crashes on a GPU over gloo."""
+        mesh, own = self._reducer.mesh, local(shard)
+        if shard.dim() == 0:
+            return own
+        ranks = mesh.size(mesh.ndim - 1)
+        rows = own.new_zeros(-(-len(shard) // ranks), *shard.shape[1:])
+        rows[: len(own)] = own
+        whole = rows.new_empty(ranks * len(rows), *shard.shape[1:])
+        all_gather_single(*(part.flatten().view(torch.uint8) for part in (whole, rows)), mesh.get_group(mesh.ndim - 1))
+        return whole[: len(shard)]
 
     def state_dict(self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None) -> dict[str, Any]:
         """Apex's format 2: whole tensors on the CPU, for any count of ranks. Every rank must call it, and gets it."""
