@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from torchweld import nn, optim
-from torchweld._capture import CapturedStep
 from torchweld._recipes import ranks
-from torchweld._recipes.recipe import Learner
+from torchweld._recipes.recipe import Learner, replayed
 from torchweld._recipes.text import VOCABULARY, Batch, load_corpus, sample_batch
 
 
@@ -84,9 +83,7 @@ class BertLearner(Learner):
             else torch.optim.AdamW(params, betas=betas, fused=True)
         )
         self.trainers = [self.optimizer]
-        # Python takes longer to launch our step than the GPU takes to run it.
-        captured = fused and device.type == "cuda" and ranks.count() == 1
-        self._learn = CapturedStep(self._learn_from, warmup=1) if captured else self._learn_from
+        self._learn = replayed(self._learn_from, device) if fused else self._learn_from
 
     def _loss(self, model: torch.nn.Module, batch: Batch) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):

@@ -1,15 +1,23 @@
 """What a recipe gives the training loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from torchweld._capture import CapturedStep
+from torchweld._recipes import ranks
+
 
 class InputError(Exception):
     """Something that the user gave cannot be used. The message is one line that says why."""
+
+
+def replayed(step: Callable[[Any], Tensor], device: torch.device) -> Callable[[Any], Tensor]:
+    """As a CUDA graph where it can be, since Python takes longer to launch our step than the GPU takes to run it."""
+    return CapturedStep(step, warmup=1) if device.type == "cuda" and ranks.count() == 1 else step
 
 
 class Learner:

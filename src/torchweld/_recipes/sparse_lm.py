@@ -15,7 +15,7 @@ from torch import Tensor
 from torchweld import blocksparse, functional, nn, optim
 from torchweld._ops.block_matmul.reference import to_dense
 from torchweld._recipes import ranks
-from torchweld._recipes.recipe import Learner
+from torchweld._recipes.recipe import Learner, replayed
 from torchweld._recipes.text import load_corpus
 
 
@@ -138,10 +138,15 @@ class _Learner(Learner):
         self.size, self.fused, self.model = size, fused, _LanguageModel(kind, size, fused).to(device)
         self._parallel, params = ranks.data_parallel(self.model), self.model.parameters()
         self.trainers = [optim.AdamW(params, max_grad_norm=1.0) if fused else torch.optim.AdamW(params, fused=True)]
+        self._learn = replayed(self._learn_from, device) if fused else self._learn_from
 
     def train_step(self, batch: Tensor, step: int) -> Tensor:
+        share = min(step / _WARMUP_STEPS, (_WARMUP_STEPS / step) ** 0.25)
+        self.trainers[0].param_groups[0]["lr"] = self.size.peak_lr * share
+        return self._learn(batch)
+
+    def _learn_from(self, batch: Tensor) -> Tensor:
         (optimizer,) = self.trainers
-        optimizer.param_groups[0]["lr"] = self.size.peak_lr * min(step / _WARMUP_STEPS, (_WARMUP_STEPS / step) ** 0.25)
         loss = ranks.weighed(self._parallel(batch[ranks.own_rows(len(batch))]), len(batch))
         loss.backward()
         if not self.fused:
