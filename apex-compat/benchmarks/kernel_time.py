@@ -8,42 +8,30 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import contrib_pairs
 import torch
+from pairs import Pair, Run, Sizes, both_ways, input_gradient
 from torch import Tensor
 
 import amp_C
+import fast_layer_norm
+import fused_dense_cuda
 import fused_layer_norm_cuda
 import fused_rotary_positional_embedding
 import mlp_cuda
 import scaled_masked_softmax_cuda
 import xentropy_cuda
 from apex import optimizers
+from apex.contrib.layer_norm.layer_norm import _fast_layer_norm
 from apex.contrib.multihead_attn import SelfMultiheadAttn
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
+from apex.fused_dense.fused_dense import fused_dense_function, fused_dense_gelu_dense_function
 from apex.normalization import fused_layer_norm
 from torchweld import functional, nn, optim
-from torchweld._bench.cases.optimizers import _BERT_LARGE, _parameters
 from torchweld._bench.timing import kernel_microseconds, wall_microseconds
 from torchweld.compat.deepspeed import DeepSpeedTransformerConfig, DeepSpeedTransformerLayer, FusedLamb
 
-Run = Callable[[], Any]
-Pair = tuple[Run, Run]  # The adapter's and torchweld's. They return equal results.
 MOST = 1.05
-
-
-class Sizes:
-    """Small ones serve to check that the two sides of a pair agree."""
-
-    def __init__(self, device: torch.device, small: bool) -> None:
-        self.device, self.small, self.dtype = device, small, torch.float32 if small else torch.bfloat16
-
-    def random(self, *shape: int) -> Tensor:
-        shape = tuple(min(size, 16) for size in shape) if self.small else shape
-        return torch.randn(shape, device=self.device, dtype=self.dtype, requires_grad=True)
-
-    def lists(self) -> tuple[list[Tensor], list[Any]]:
-        params = _parameters([(3, 5), (7,)] if self.small else _BERT_LARGE, self.device)
-        return params, [param.grad for param in params]
 
 
 def _stepping(sizes: Sizes, build: Callable[[list[Tensor]], Any]) -> Run:
@@ -84,27 +72,30 @@ def multi_tensor_l2norm(sizes: Sizes) -> Pair:
     return lambda: amp_C.multi_tensor_l2norm(65536, flag, [grads], False)[0][0], lambda: optim.multi_tensor.norm(grads)
 
 
-def _both_ways(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Run:
-    return lambda: torch.autograd.grad(function(*inputs), inputs, grad)
-
-
 def layer_norm(form: str, sizes: Sizes) -> Pair:
     x, grad, weight, bias = sizes.random(16384, 4096), sizes.random(16384, 4096), sizes.random(4096), sizes.random(4096)
     shape, cuda = weight.shape, fused_layer_norm_cuda
-    native = _both_ways(lambda x, *affine: functional.layer_norm(x, shape, *affine), (x, weight, bias), grad)
+    native = both_ways(lambda x, *affine: functional.layer_norm(x, shape, *affine), (x, weight, bias), grad)
     arguments: Any = x, shape, weight, bias, 1e-5
     if form == "extension":
         return lambda: cuda.backward_affine(grad, *cuda.forward_affine(*arguments)[1:], *arguments), native
+    if form == "fast extension":
+        fast: Any = fast_layer_norm
+        return lambda: fast.ln_bwd(grad, x, *fast.ln_fwd(x, weight, bias, 1e-5)[1:], weight)[:3], native
+    if form == "fast":
+        return both_ways(
+            lambda x, weight, bias: _fast_layer_norm(x, weight, bias, 1e-5), (x, weight, bias), grad
+        ), native
     run: Any = fused_layer_norm.fused_layer_norm_affine
     run = fused_layer_norm.FusedLayerNormAffineFunction.apply if form == "class" else run
-    return _both_ways(lambda *tensors: run(*tensors, shape, 1e-5), (x, weight, bias), grad), native
+    return both_ways(lambda *tensors: run(*tensors, shape, 1e-5), (x, weight, bias), grad), native
 
 
 def softmax(sizes: Sizes) -> Pair:
     x, grad = (sizes.random(16, 16, 1024, 1024) for _ in range(2))
     mask = sizes.random(16, 1, 1024, 1024) > 1
     cuda = scaled_masked_softmax_cuda
-    native = _both_ways(lambda x: functional.masked_softmax(x, mask, 0.125), [x], grad)
+    native = both_ways(lambda x: functional.masked_softmax(x, mask, 0.125), [x], grad)
     return lambda: (cuda.backward(grad, cuda.forward(x, mask, 0.125), 0.125),), native
 
 
@@ -112,7 +103,7 @@ def rotary(sizes: Sizes) -> Pair:
     x, grad = (sizes.random(4096, 8, 32, 128) for _ in range(2))
     angles = sizes.random(4096, 1, 1, 128).detach().float()
     cuda, tables = fused_rotary_positional_embedding, (angles.cos(), angles.sin())
-    native = _both_ways(lambda x: functional.rotary(x, tables[0], tables[1]), [x], grad)
+    native = both_ways(lambda x: functional.rotary(x, tables[0], tables[1]), [x], grad)
     return lambda: (cuda.forward_cached(x, *tables, False), cuda.backward_cached(grad, *tables, False))[1:], native
 
 
@@ -120,26 +111,42 @@ def cross_entropy(extension: bool, sizes: Sizes) -> Pair:
     x, grad = sizes.random(16384, 30522), sizes.random(16384).float()
     labels = torch.randint(x.shape[1], (len(x),), device=sizes.device)
     options: dict[str, Any] = {"reduction": "none", "label_smoothing": 0.1, "out_dtype": torch.float32}
-    native = _both_ways(lambda x: functional.cross_entropy(x, labels, **options), [x], grad)
+    native = both_ways(lambda x: functional.cross_entropy(x, labels, **options), [x], grad)
     if extension:
         return lambda: (
             xentropy_cuda.backward(grad, x, xentropy_cuda.forward(x, labels, 0.1, True)[1], labels, 0.1),
         ), native
-    return _both_ways(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100), [x], grad), native
+    return both_ways(lambda x: SoftmaxCrossEntropyLoss.apply(x, labels, 0.1, -100), [x], grad), native
 
 
 def mlp(sizes: Sizes) -> Pair:
     weights, biases = ([sizes.random(*shape) for _ in range(3)] for shape in ((1024, 1024), (1024,)))
     inputs, grad = [sizes.random(65536, 1024), *weights, *biases], sizes.random(65536, 1024)
-    native = _both_ways(lambda x, *_: functional.mlp(x, weights, biases, activate_last=True), inputs, grad)
+    native = both_ways(lambda x, *_: functional.mlp(x, weights, biases, activate_last=True), inputs, grad)
     return lambda: mlp_cuda.backward(1, 1, grad, mlp_cuda.forward(1, 1, inputs), inputs), native
 
 
-def _input_gradient(
-    sizes: Sizes, layer: torch.nn.Module, call: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor
-) -> Run:
-    layer.to(sizes.device, sizes.dtype)
-    return lambda: torch.autograd.grad(call(x), [x, *layer.parameters()], grad)[0]
+def dense(extension: bool, sizes: Sizes) -> Pair:
+    inputs, grad = (sizes.random(16384, 1024), sizes.random(4096, 1024), sizes.random(4096)), sizes.random(16384, 4096)
+    native, cuda = both_ways(functional.linear, inputs, grad), fused_dense_cuda
+    if extension:
+        return lambda: (cuda.linear_bias_forward(*inputs), cuda.linear_bias_backward(*inputs[:2], grad))[1], native
+    return both_ways(fused_dense_function, inputs, grad), native
+
+
+def dense_gelu_dense(extension: bool, sizes: Sizes) -> Pair:
+    x, first, second, grad = (
+        sizes.random(*shape) for shape in ((16384, 1024), (4096, 1024), (1024, 4096), (16384, 1024))
+    )
+    biases = sizes.random(4096), sizes.random(1024)
+    inputs = x, first, biases[0], second, biases[1]
+    native = both_ways(lambda *_: functional.mlp(x, [first, second], biases, "gelu_tanh"), inputs, grad)
+
+    def adapter() -> Any:
+        after, _, before = fused_dense_cuda.linear_gelu_linear_forward(*inputs)
+        return fused_dense_cuda.linear_gelu_linear_backward(x, before, after, first, second, grad)
+
+    return adapter if extension else both_ways(fused_dense_gelu_dense_function, inputs, grad), native
 
 
 def attention(sizes: Sizes) -> Pair:
@@ -150,8 +157,8 @@ def attention(sizes: Sizes) -> Pair:
         {name.replace("out_proj_", "out_proj."): value for name, value in adapter.state_dict().items()}
     )
     return (
-        _input_gradient(sizes, adapter, lambda x: adapter(x, x, x)[0], x, grad),
-        _input_gradient(sizes, native, lambda x: native(x, x, x, need_weights=False)[0], x, grad),
+        input_gradient(sizes, adapter, lambda x: adapter(x, x, x)[0], x, grad),
+        input_gradient(sizes, native, lambda x: native(x, x, x, need_weights=False)[0], x, grad),
     )
 
 
@@ -163,7 +170,7 @@ def deepspeed_layer(sizes: Sizes) -> Pair:
     native = nn.TransformerLayer(width, 16, 4 * width, p, "gelu_tanh", 1e-12, True, True, activation_dropout=0.0)
     values = list(adapter.parameters())
     native.load_state_dict(dict(zip(native.state_dict(), [*values[:4], *values[6:], *values[4:6]], strict=True)))
-    return _input_gradient(sizes, adapter, adapter, x, grad), _input_gradient(sizes, native, native, x, grad)
+    return input_gradient(sizes, adapter, adapter, x, grad), input_gradient(sizes, native, native, x, grad)
 
 
 _DEEPSPEED_LAMB = {"bias_correction": "step", "always_adapt": True, "min_trust_ratio": 0.01, "max_trust_ratio": 10.0}
@@ -179,12 +186,19 @@ CASES: dict[str, Callable[[Sizes], Pair]] = {
     "fused_layer_norm_affine": functools.partial(layer_norm, "function"),
     "FusedLayerNormAffineFunction": functools.partial(layer_norm, "class"),
     "fused_layer_norm_cuda": functools.partial(layer_norm, "extension"),
+    "FastLayerNorm": functools.partial(layer_norm, "fast"),
+    "fast_layer_norm": functools.partial(layer_norm, "fast extension"),
     "scaled_masked_softmax_cuda": softmax,
     "fused_rotary_positional_embedding": rotary,
     "SoftmaxCrossEntropyLoss": functools.partial(cross_entropy, False),
     "xentropy_cuda": functools.partial(cross_entropy, True),
     "mlp_cuda": mlp,
+    "FusedDense": functools.partial(dense, False),
+    "linear_bias": functools.partial(dense, True),
+    "FusedDenseGeluDense": functools.partial(dense_gelu_dense, False),
+    "linear_gelu_linear": functools.partial(dense_gelu_dense, True),
     "SelfMultiheadAttn": attention,
+    **contrib_pairs.CASES,
     "FusedLamb": functools.partial(_optimizers, FusedLamb, optim.LAMB, _DEEPSPEED_LAMB, eps=1e-8, weight_decay=0.01),
     "DeepSpeedTransformerLayer": deepspeed_layer,
 }

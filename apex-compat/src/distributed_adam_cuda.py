@@ -1,5 +1,7 @@
 """The extension behind `DistributedFusedAdam`. `grad_scale` multiplies the gradients."""
 
+from typing import Any
+
 from torch import Tensor
 
 from apex import _updates
@@ -19,13 +21,27 @@ def multi_tensor_fused_adam_capturable(
     _updates.adam(named(tensor_lists, _LISTS), group, mode, grad_scale, noop_flag)
 
 
-def multi_tensor_fused_adam(
-    chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, grad_scale: Tensor, lr: Number, beta1: float,
-    beta2: float, eps: float, step: int, mode: int, bias_correction: int, weight_decay: float,
+def _adam_of_2020(
+    tensor_lists: TensorLists, beta1: Tensor, beta2: Tensor, bias_correction: Tensor, eps: Tensor, weight_decay: Tensor,
+    lr: Number, grad_scale: Number, step: int, eps_mode: int,
 ) -> None:  # fmt: skip
-    multi_tensor_fused_adam_capturable(
-        chunk_size, None, tensor_lists, grad_scale, lr, beta1, beta2, eps, step, mode, bias_correction, weight_decay
-    )
+    """The vectors hold a value for each tensor, and here `grad_scale` divides."""
+    group = {
+        "lr": lr, "betas": (beta1, beta2), "bias_correction": bias_correction, "step": step, "eps": eps,
+        "weight_decay": weight_decay,
+    }  # fmt: skip
+    columns = named(tensor_lists, "target exp_avg exp_avg_sq grad", "copy")
+    _updates.adam_by_tensor(columns, group, eps_mode, 1 / grad_scale)
+
+
+def multi_tensor_fused_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: TensorLists, *numbers: Any) -> None:
+    """Both signatures have nine numbers. The third is beta1, or in that of 2020 a vector of integers."""
+    if len(numbers) != 9:
+        raise TypeError(f"multi_tensor_fused_adam takes 12 arguments, got {3 + len(numbers)}")
+    if isinstance(numbers[2], Tensor) and not numbers[2].is_floating_point():
+        _adam_of_2020(tensor_lists, *numbers)
+    else:
+        multi_tensor_fused_adam_capturable(chunk_size, None, tensor_lists, *numbers)
 
 
 def multi_tensor_fused_adam_with_param_remainders(

@@ -3,20 +3,23 @@
 import torch
 from torch import Tensor
 
-from apex.contrib.focal_loss.focal_loss import _summed
+from torchweld._core.precision import upcast
+from torchweld._ops.focal.padded import focal_sum_and_gradient
+from torchweld.optim import multi_tensor
 
 
 def forward(
     cls_output: Tensor, cls_targets_at_level: Tensor, num_positives_sum: Tensor, num_real_classes: int, alpha: float,
     gamma: float, smoothing_factor: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    with torch.enable_grad():
-        logits = cls_output.detach().requires_grad_()
-        total = _summed(logits, cls_targets_at_level, num_real_classes, alpha, gamma, smoothing_factor)
-    return total.detach() / num_positives_sum.reshape(()), torch.autograd.grad(total, logits)[0]
+    numbers = num_real_classes, alpha, gamma, smoothing_factor
+    total, gradient = focal_sum_and_gradient(cls_output, cls_targets_at_level, *numbers)
+    return total / num_positives_sum.detach().reshape(()), gradient
 
 
 @torch.no_grad()
 def backward(grad_output: Tensor, partial_grad: Tensor, num_positives_sum: Tensor) -> Tensor:
     """It scales `partial_grad` in place."""
-    return partial_grad.mul_((grad_output.float() / num_positives_sum).reshape(1))
+    factor = (upcast(grad_output) / num_positives_sum).reshape(())
+    multi_tensor.scale([partial_grad], factor, out=[partial_grad])  # Torch has no wide loads for mixed dtypes.
+    return partial_grad

@@ -19,6 +19,7 @@ Lists(lists, {"gain": 1.0}).update(_rules.copy)
 _updates.adam(lists, group, True, skip=one.int())
 for rule in (_rules.reversible_adam, _rules.undo_adam):
     _updates.early_adam(lists, group, 0, 1.0, rule, one.bool())
+_updates.adam_by_tensor(lists, group, 0, 1.0)
 _updates.sgd(lists, group, True, False)
 _updates.adagrad(lists, group, True)
 _updates.novograd(lists, group, True, one.clone())

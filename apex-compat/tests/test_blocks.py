@@ -12,6 +12,7 @@ from support import DEVICE, randn, with_gradients
 
 from apex.contrib import bottleneck, fmha, multihead_attn, transducer
 from apex.contrib.groupbn import BatchNorm2d_NHWC
+from torchweld import nn
 
 pytestmark = pytest.mark.usefixtures("reference")
 WIDTH, HEADS = 16, 2
@@ -127,6 +128,29 @@ def test_the_transducer(packed, backend):
     assert_close(with_gradients(losses, f, g), with_gradients(torch.stack(expected), f, g))
     assert torch.equal(joint.mask_probe[0].bool(), hidden > 0)
     assert hidden.shape == (13, 5) if packed else (hidden[1, 2] == -1).all() and (hidden[1, :, 2] == -1).all()
+
+
+def test_the_joints_padding_is_not_dropped(backend):
+    f, g, lengths = randn(2, 3, 5), randn(2, 3, 5), torch.tensor([3, 1], device=DEVICE)
+    joint = transducer.TransducerJoint(dropout=True, dropout_prob=0.5, probe_mask=True)
+    out, kept = joint(f, g, lengths, lengths), joint.mask_probe[0]
+    expected = 2 * (f[:, :, None] + g[:, None]) * kept
+    expected[1, 1:] = expected[1, :, 1:] = -1
+    assert_close(out, expected)
+    assert 0 < kept[0].sum() < 45 and kept[1].sum() == kept[1, 0, 0].sum()
+
+
+@pytest.mark.kernels
+def test_the_bottleneck_takes_its_shortcuts_in_both_layouts(monkeypatch):
+    monkeypatch.setenv("TORCHWELD_BACKEND", "triton")
+    native = randomized(nn.FrozenBottleneck(8, 4, 8, eps=0.0)).half().to(memory_format=torch.channels_last)
+    block = bottleneck.Bottleneck(8, 4, 8, explicit_nhwc=True).to(DEVICE).half()
+    block.load_state_dict({k: v.movedim(1, -1) if v.dim() == 4 else v for k, v in native.state_dict().items()})
+    x = randn(1, 3, 2, 8, dtype=torch.float16, grad=True)
+    assert block._takes_shortcuts(x.movedim(-1, 1))
+    expected = with_gradients(native(x.movedim(-1, 1)).movedim(1, -1), x, *native.parameters())
+    expected = [*expected[:2], *(grad.movedim(1, -1) for grad in expected[2:])]
+    assert_close(list(with_gradients(block(x), x, *block.parameters())), expected, 2e-3)
 
 
 @pytest.mark.parametrize("nhwc", [False, True])

@@ -228,12 +228,14 @@ def test_cross_entropy_ignores_class_zero_unless_told_otherwise(backend):
     assert_close(log_sums[:3], x.logsumexp(1)[:3])
 
 
-def test_focal_loss(backend):
-    x, labels = randn(2, 3, 7, grad=True), torch.tensor([[0, -1, -2], [4, -3, 6]], device=DEVICE)
-    options = labels, scalar(2.0), 5, 0.25, 1.5, 0.2
+@pytest.mark.parametrize(("columns", "real"), [(7, 5), (24, 11), (8, 8)])
+def test_focal_loss(columns, real, backend):
+    labels = torch.tensor([[0, -1, -2], [real - 1, 1 - 2**32, columns - 1]], device=DEVICE).repeat(9, 1)
+    x, options = randn(18, 3, columns, grad=True), (labels, scalar(2.0), real, 0.25, 1.5, 0.2)
+    x.detach()[..., real:] = torch.nan
 
     def oracle(x):
-        x, truth = x[..., :5], (labels[..., None] == torch.arange(5, device=DEVICE)).double()
+        x, truth = x[..., :real], (labels[..., None] == torch.arange(real, device=DEVICE)).double()
         entropy = F.binary_cross_entropy_with_logits(x, 0.8 * truth + 0.1, reduction="none")
         focus = torch.where(truth == 1, 0.25 * (1 - x.sigmoid()) ** 1.5, 0.75 * x.sigmoid() ** 1.5)
         return (entropy * focus)[labels != -2].sum() / 2
@@ -241,6 +243,9 @@ def test_focal_loss(backend):
     assert_agree(lambda x: focal_loss.FocalLoss.apply(x, *options), oracle, x)
     (expected, grad), (loss, partial) = exactly(oracle, x), focal_loss_cuda.forward(x, *options)
     assert_close([loss, focal_loss_cuda.backward(grad, partial, scalar(2.0))], expected)
+    if DEVICE.type == "cpu":
+        with pytest.raises(IndexError, match=f"Target {columns} "):
+            focal_loss_cuda.forward(x, labels + 1, *options[1:])
 
 
 @pytest.mark.parametrize("last", [False, True])

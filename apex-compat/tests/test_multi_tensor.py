@@ -242,6 +242,32 @@ def test_distributed_adam(backend):
     assert_same(outs, [weight.half() for weight in p])
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_distributed_adam_of_2020_takes_each_tensors_own_numbers(inside, backend):
+    ((g, p, m, v), exact), outs = adam_lists(), tensors(torch.float16)
+    vectors = torch.tensor([[0.8, 0.7], [0.9, 0.95], [1, 0], [0.1, 0.01], [0.2, 0]], device=DEVICE)
+    numbers = *vectors[:2], vectors[2].int(), *vectors[3:], 0.1, 2.0, 3, int(not inside)
+    apply(distributed_adam_cuda.multi_tensor_fused_adam, flag(), [p, m, v, g, outs][: 4 + inside], *numbers)
+    for (beta1, beta2, corrects, eps, decay), grad, weight, first, second in zip(vectors.T, *exact, strict=True):
+        first.lerp_(grad / 2, 1 - beta1.item()), second.lerp_(grad * grad / 4, 1 - beta2.item())
+        mean, square = first / (1 - corrects * beta1**3), second / (1 - corrects * beta2**3)
+        weight -= 0.1 * (mean / ((square + eps).sqrt() if inside else square.sqrt() + eps) + decay * weight)
+    assert_close([g, p, m, v], exact)
+    assert not inside or all(map(torch.equal, outs, map(torch.Tensor.half, p)))
+
+
+@pytest.mark.parametrize("scaling", [(4.0,), (8.0, 2.0)])
+def test_distributed_lamb_of_2020(scaling, reference):
+    (lists, exact), updates, copies = adam_lists(), tensors(), tensors(torch.float16)
+    beta1, beta2, eps, decays = (scalar(value).repeat(2) for value in (*BETAS, EPS, 0.2))
+    numbers = beta1, beta2, 1 - beta1, flag(1).repeat(2), 3, eps, 1, decays, *scaling
+    apply(distributed_lamb_cuda.multi_tensor_lamb_compute_update_term, flag(), [*lists, updates], *numbers)
+    numbers = _norms(lists[1]), _norms(updates), 0.1, decays, False
+    apply(distributed_lamb_cuda.multi_tensor_lamb_update_weights, flag(), [updates, lists[1], copies], *numbers)
+    run_oracle(oracles.lamb, exact, 3, 0.1, BETAS, EPS, 0.2, gain=0.25)
+    assert_close(lists, exact)
+
+
 def test_distributed_adam_with_remainders(reference):
     (g, p, m, v), exact = adam_lists()
     low = [weight.view(torch.int32).short() for weight in p]

@@ -2,10 +2,14 @@
 
 import copy
 import datetime
+import functools
 import math
 import os
+import pickle
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 
+import old_states
+import oracles
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from apex import amp, parallel
 from apex.contrib import bottleneck, cudnn_gbn, groupbn, peer_memory
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
+from apex.contrib.optimizers.distributed_fused_adam_v3 import DistributedFusedAdamV3
 from apex.contrib.optimizers.distributed_fused_lamb import DistributedFusedLAMB
 from apex.optimizers import FusedAdam, FusedLAMB
 
@@ -200,8 +205,8 @@ def distributed_adam_clips_skips_and_resumes_on_another_mesh(rank):
             optimizer = DistributedFusedAdam(model.parameters(), overlap_grad_sync=False)
             optimizer.load_state_dict(state)
     assert_close(list(model.parameters()), list(whole.parameters()))
-    with pytest.raises(ValueError, match="only format 2"):
-        optimizer.load_state_dict({"gathered_states": []})
+    with pytest.raises(ValueError, match="no state of Apex's"):
+        optimizer.load_state_dict(oracle.state_dict())
     assert state["format"] == 2 and state["state"]["step"] == 2 and scaler.get_scale() == 32
     assert {name: value.shape for name, value in state["state"][0].items()} == dict.fromkeys(
         ("param", "exp_avg", "exp_avg_sq"), (7, 5)
@@ -243,6 +248,111 @@ def distributed_lamb_follows_the_plain_one(rank):
                 oracle.step()
             optimizer._lr, oracle.param_groups[0]["lr"] = torch.tensor(0.02, device=DEVICE), 0.02
         assert_close(list(model.parameters()), list(whole.parameters()))
+
+
+@on_ranks
+def distributed_adam_of_2020_clips_skips_and_reverts(rank):
+    summing = {"weight_decay": 0.1, "predivide": False, "overlap_reductions": False, "dwu_group_size": 2}
+    for kind, by_position, by_name, inside, limit, factor in [
+        (DistributedFusedAdam, (True, 0.1, 0.1), {}, True, 0.1, 1),
+        (DistributedFusedAdam, (False, 0.1), {}, False, math.inf, 1),
+        (DistributedFusedAdamV3, (), summing, False, math.inf, RANKS),
+    ]:
+        whole, model, count = network(), network(), 0
+        moments = [[torch.zeros_like(param) for _ in range(2)] for param in whole.parameters()]
+        optimizer = kind(model.parameters(), 0.05, True, (0.8, 0.9), 0.01, *by_position, **by_name)
+        optimizer.set_global_scale(8.0)
+        for step, event in enumerate(["step", "overflow", "leave out", "step", "undo", "drop", "step"]):
+            broken = event in ("overflow", "leave out")
+            model.zero_grad(), whole.zero_grad()
+            (loss_of(model, step, rank) * (math.inf if broken and rank == 1 else 8.0)).backward()
+            optimizer.complete_reductions()
+            (loss_of(whole, step) * factor).backward()
+            norm = nn.utils.clip_grad_norm_(whole.parameters(), limit).item()
+            assert (
+                not math.isfinite(optimizer.L2_grad_norm)
+                if broken
+                else optimizer.L2_grad_norm == pytest.approx(8 * norm, 1e-4)
+            )
+            if event not in ("leave out", "drop"):
+                optimizer.step(skip_overflow_check=event == "undo")
+                assert optimizer.peek_overflow == optimizer.has_overflow == broken
+            if event in ("overflow", "undo", "drop"):
+                optimizer.revert_step()
+            count += event == "step"
+            for param, state in zip(whole.parameters(), moments, strict=True) if event == "step" else ():
+                oracles.early_adam(param.data, param.grad, *state, count, 0.05, (0.8, 0.9), 0.01, 0.1, inside)
+            assert_close(list(model.parameters()), list(whole.parameters()))
+    groups = [{**optimizer.param_groups[0], "lr": 0.5, "params": [0, 1, 2, 3]}]
+    with pytest.warns(UserWarning, match="no moments"):
+        optimizer.load_state_dict({"state": {key: {"step": 3} for key in range(4)}, "param_groups": groups})
+    assert optimizer.param_groups[0]["lr"] == 0.5 and optimizer.state_dict()["state"]["step"] == 0
+
+
+def _trained(optimizer, params):
+    """The state after one more step."""
+    sum((param.float() - 1).square().sum() for param in params).backward()
+    optimizer.step()
+    return optimizer.state_dict()["state"]
+
+
+def _check_resumes(build, state, saved, dtype):
+    """`saved` must do what the whole `state` does in format 2."""
+    results = []
+    for old in (False, True):
+        params = old_states.model(state, dtype)
+        optimizer = build(params)
+        optimizer.load_state_dict(saved if old else {**optimizer.state_dict(), "state": state})
+        results.append(_trained(optimizer, params))
+    assert_close(*results, 0)
+    assert results[1]["step"] == state["step"] + 1
+
+
+@on_ranks
+def distributed_adam_loads_format_1(rank):
+    state = old_states.whole([(9, 20), (7,), (), (3, 30)])
+    for remainders in (False, True):
+        build = functools.partial(DistributedFusedAdam, store_params=not remainders, store_param_remainders=remainders)
+        own = [old_states.buckets(state, rank, RANKS, remainders) for rank in range(RANKS)]
+        gathered = old_states.gathered([old_states.buckets(state, rank, 3, remainders) for rank in range(3)])
+        for saved in (saved_and_loaded(gathered), own[rank]):
+            _check_resumes(build, state, saved, torch.bfloat16)
+    optimizer = build(old_states.model(state, torch.bfloat16))
+    for saved in (own[0], old_states.gathered(own[:-1])):
+        with pytest.raises(ValueError, match="do not make up"):
+            optimizer.load_state_dict(saved)
+    with pytest.raises(pickle.UnpicklingError):
+        optimizer.load_state_dict(old_states.gathered([{**own[0], "foreign": datetime.timedelta(1)}]))
+
+
+@on_ranks
+def flat_shards_load_where_the_weights_show_their_layout(rank):
+    state = old_states.whole([(50, 41), (7,), (7,), (4, 30, 3, 3)])
+    options = {"lr": 0.1, "dwu_num_blocks": 2, "dwu_num_chunks": 1}
+    lamb, adam = (functools.partial(kind, **options) for kind in (DistributedFusedLAMB, DistributedFusedAdam))
+    for build, order, ranks in [(lamb, [2, 3, 0, 1], 2), (adam, [0, 1, 2, 3], 4)]:
+        _check_resumes(build, state, old_states.flat(state, order, rank % ranks, ranks, 2), torch.float16)
+
+    params, saved = old_states.model(state, torch.float16), old_states.flat(state, [2, 3, 0, 1], rank, RANKS, 2)
+    for optimizer, shard in [
+        (lamb(params), old_states.flat(state, [2, 3, 0, 1], 0, RANKS, 2)),
+        (lamb(params, dwu_num_blocks=4), saved),
+        (lamb(params[:1] + params[2:]), saved),
+        (lamb([nn.Parameter(param + 1) for param in params]), saved),
+    ]:
+        with pytest.raises(ValueError, match="do not match"):
+            optimizer.load_state_dict(shard)
+
+    state[2]["param"] = state[1]["param"]
+    saved = old_states.flat(state, [3, 2, 1, 0], rank, RANKS, 2)
+    with pytest.raises(ValueError, match="ambiguous"):
+        lamb(old_states.model(state, torch.float16)).load_state_dict(saved)
+
+    def ordered(params):
+        places = dict(zip(params, [3, 2, 1, 0], strict=True))
+        return lamb(params, set_param_views_to_flat_buffer=True, param_order=places)
+
+    _check_resumes(ordered, state, saved, torch.float16)
 
 
 @on_ranks

@@ -48,6 +48,22 @@ def adam(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]
     return p, written
 
 
+def adam_by_tensor(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+    """`t` is as in `lamb_direction`."""
+    g = g * h.gain
+    m = t[0] * state[0] + (1 - t[0]) * g
+    v = t[1] * state[1] + (1 - t[1]) * g * g
+    if on.eps_inside_sqrt:
+        root = torch.sqrt(v * t[3] + t[4])
+    else:
+        root = torch.sqrt(v * t[3]) + t[4]
+    p = p - h.lr * (m * t[2] / root + t[5] * p)
+    written: Any = (m, v)
+    if on.copies:
+        written = (m, v, p)
+    return p, written
+
+
 def reversible_adam(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     m, v = moments(p, g * h.gain, state, h, on)
     moved = p - rate(h.step, h, on) * direction(p, m, v, h.step, h, on)

@@ -126,18 +126,28 @@ def _per_tensor(like: Tensor, *values: Number) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*parts), 1)
 
 
-def lamb_direction(
-    columns: Columns, group: Group, decoupled: Any, gain: Number = 1.0, skip: Tensor | None = None
-) -> None:
-    """LAMB's first half, from the list "weight" to the target. Any hyperparameter may be a vector."""
+def _moment_numbers(group: Group) -> Tensor:
+    """Each tensor's beta1, beta2, 1/c1, 1/c2, eps and decay."""
     decay = group["weight_decay"]
     beta1, beta2, step, corrects, _ = _per_tensor(
         decay, *group["betas"], group["step"], group["bias_correction"], decay
     ).T
     first, second = (torch.where(corrects != 0, -1 / torch.expm1(step * beta.log()), 1.0) for beta in (beta1, beta2))
+    return _per_tensor(decay, beta1, beta2, first, second, group["eps"], decay)
+
+
+def adam_by_tensor(columns: Columns, group: Group, eps_mode: int, gain: Number) -> None:
+    """AdamW, in which any hyperparameter but the rate may be a vector."""
+    lists = Lists(columns, {"lr": group["lr"], "gain": gain}, _flags(columns, eps_inside_sqrt=not eps_mode))
+    lists.update(_rules.adam_by_tensor, _STATE, _moment_numbers(group))
+
+
+def lamb_direction(
+    columns: Columns, group: Group, decoupled: Any, gain: Number = 1.0, skip: Tensor | None = None
+) -> None:
+    """LAMB's first half, from the list "weight" to the target. Any hyperparameter may be a vector."""
     lists = Lists(columns, {"gain": gain}, Flags(decoupled_weight_decay=bool(decoupled)), skip)
-    per_tensor = _per_tensor(decay, beta1, beta2, first, second, group["eps"], decay)
-    lists.update(_rules.lamb_direction, ["exp_avg", "exp_avg_sq", "weight"], per_tensor)
+    lists.update(_rules.lamb_direction, ["exp_avg", "exp_avg_sq", "weight"], _moment_numbers(group))
 
 
 def lamb_descent(

@@ -1,5 +1,7 @@
 """The ResNet bottleneck with frozen batch norms, as detectors use it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -57,15 +59,27 @@ class FrozenBottleneck(torch.nn.Module):
             return False
         return type(norm) is FrozenBatchNorm2d and norm.activation == "relu" and is_unobserved(norm)
 
+    def _filters(self, conv: Any) -> Tensor:
+        """In torch's shape. A subclass that stores them otherwise overrides this, `_convolve` and `_shortcut`."""
+        return conv.weight
+
+    def _convolve(self, conv: Any, input: Tensor) -> Tensor:
+        return conv(input)
+
+    def _shortcut(self, input: Tensor) -> Tensor:
+        return input if self.downsample is None else self.downsample(input)
+
+    def _middle(self, hidden: Tensor) -> Tensor:
+        return self.bn2(self._convolve(self.conv2, self.bn1(hidden)))
+
     def forward(self, input: Tensor) -> Tensor:
         self._check(input)
         if not self._takes_shortcuts(input):
-            hidden = self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(input)))))
-            residual = input if self.downsample is None else self.downsample(input)
-            return self.bn3(hidden, cast(residual, hidden.dtype))
+            hidden = self._convolve(self.conv3, self._middle(self._convolve(self.conv1, input)))
+            return self.bn3(hidden, cast(self._shortcut(input), hidden.dtype))
         hidden, residual = convolve_with_port(self.conv1, input)
         # With the last scale in the filters, one gradient serves both the convolution and the residual.
-        norm, filters = self.bn3, self.conv3.weight
+        norm, filters = self.bn3, self._filters(self.conv3)
         scale = norm.weight * (upcast(norm.running_var) + norm.eps).rsqrt()
         filters, shift = cast(filters * scale.view(-1, 1, 1, 1), input.dtype), norm.bias - norm.running_mean * scale
-        return conv2d(self.bn2(self.conv2(self.bn1(hidden))), filters, shift, residual=residual, activation="relu")
+        return conv2d(self._middle(hidden), filters, shift, residual=residual, activation="relu")

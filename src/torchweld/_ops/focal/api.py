@@ -19,6 +19,17 @@ def _check_options(alpha: float, gamma: float, reduction: str, label_smoothing: 
     check_probability("label_smoothing", label_smoothing)
 
 
+def check_focal(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str, smoothing: float) -> None:
+    check_float("inputs", inputs)
+    _check_options(alpha, gamma, reduction, smoothing)
+    by_class = not targets.is_floating_point()
+    if by_class and (targets.dtype not in (torch.int64, torch.int32) or inputs.dim() == 0):
+        raise TypeError(f"targets must be floats, or int64 or int32 class ids for rows of inputs, got {targets.dtype}")
+    check_placed("targets", targets, inputs.shape[:-1] if by_class else inputs.shape, inputs.device)
+    if targets.requires_grad and torch.is_grad_enabled():
+        raise ValueError("targets must not require a gradient: focal loss has none for them")
+
+
 def sigmoid_focal_loss(
     inputs: Tensor,
     targets: Tensor,
@@ -38,20 +49,14 @@ def sigmoid_focal_loss(
         label_smoothing: The cross entropy's targets become `targets * (1 - s) + s / 2`. The focal weights keep theirs.
         out_dtype: The loss's dtype. By default the inputs', or fp32 under autocast. A sum soon overflows fp16.
     """
-    check_float("inputs", inputs)
-    _check_options(alpha, gamma, reduction, label_smoothing)
+    check_focal(inputs, targets, alpha, gamma, reduction, label_smoothing)
     by_class = not targets.is_floating_point()
-    if by_class and (targets.dtype not in (torch.int64, torch.int32) or inputs.dim() == 0):
-        raise TypeError(f"targets must be floats, or int64 or int32 class ids for rows of inputs, got {targets.dtype}")
-    check_placed("targets", targets, inputs.shape[:-1] if by_class else inputs.shape, inputs.device)
-    if targets.requires_grad and torch.is_grad_enabled():
-        raise ValueError("targets must not require a gradient: focal loss has none for them")
     out_dtype = out_dtype or loss_dtype(inputs)
     check_float_dtype("out_dtype", out_dtype)
 
     options, summed = (alpha * 1.0, gamma * 1.0, label_smoothing * 1.0, ignore_index), reduction != "none"
     if use_kernels(inputs):
-        loss = FocalLoss.apply(inputs, targets, options, summed, torch.float32 if summed else out_dtype)
+        loss = FocalLoss.apply(inputs, targets, (*options, 0), summed, torch.float32 if summed else out_dtype)
     else:
         loss = reference.focal_loss(inputs, targets, *options, summed)
     if reduction == "mean":

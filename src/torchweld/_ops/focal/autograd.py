@@ -1,4 +1,4 @@
-"""The focal loss operators and their Function."""
+"""The focal loss operators and their Function. `real_classes` is 0, or that of `padded.py`."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ def _focal_forward(
     gamma: float,
     smoothing: float,
     ignore_index: int,
+    real_classes: int,
     summed: bool,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -23,8 +24,22 @@ def _focal_forward(
 
 
 @operator("focal")
+def focal_sum_and_slopes(
+    inputs: Tensor, targets: Tensor, alpha: float, gamma: float, smoothing: float, ignore_index: int, real_classes: int
+) -> tuple[Tensor, Tensor]:
+    return inputs.new_empty(size=(), dtype=torch.float32), inputs.new_empty(size=inputs.shape)
+
+
+@operator("focal")
 def _focal_backward(
-    grad_out: Tensor, inputs: Tensor, targets: Tensor, alpha: float, gamma: float, smoothing: float, ignore_index: int
+    grad_out: Tensor,
+    inputs: Tensor,
+    targets: Tensor,
+    alpha: float,
+    gamma: float,
+    smoothing: float,
+    ignore_index: int,
+    real_classes: int,
 ) -> Tensor:
     return inputs.new_empty(size=inputs.shape)
 
@@ -33,8 +48,8 @@ class FocalLoss(Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, targets: Tensor, options: Any, summed: bool, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(inputs, targets)
-        ctx.options = alpha, gamma, smoothing, ignore_index = options
-        return _focal_forward(inputs, targets, alpha, gamma, smoothing, ignore_index, summed, dtype)
+        ctx.options = alpha, gamma, smoothing, ignore_index, real_classes = options
+        return _focal_forward(inputs, targets, alpha, gamma, smoothing, ignore_index, real_classes, summed, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

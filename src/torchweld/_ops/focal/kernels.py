@@ -44,6 +44,7 @@ def _focal(
     targets: tl.tensor,
     grad_out: tl.tensor,
     out: tl.tensor,
+    slopes: tl.tensor,
     positive: tl.float32,
     negative: tl.float32,
     smoothing: tl.float32,
@@ -51,6 +52,7 @@ def _focal(
     groups: tl.int64,
     GAMMA: tl.constexpr,
     CLASSES: tl.constexpr,
+    REAL: tl.constexpr,
     GROUP: tl.constexpr,
     SUMMED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -66,11 +68,18 @@ def _focal(
     else:
         place = (start % CLASSES).to(tl.int32) + first
         label = tl.load(targets + start // CLASSES + place // CLASSES, mask=present, other=_BACKGROUND)
+        if REAL > 0:
+            label = tl.where(label < ignore_index, _BACKGROUND, label)
         tl.device_assert(((label >= _BACKGROUND) & (label < CLASSES)) | (label == ignore_index), "target out of bounds")
         truth = ((label.to(tl.int32) - place % CLASSES)[:, None] == lane).to(tl.float32)
-        counted = (present & (label != ignore_index))[:, None]
+        if REAL > 0 and REAL < CLASSES:
+            counted = lane < tl.where(present & (label != ignore_index), REAL - place % CLASSES, 0)[:, None]
+        else:
+            counted = (present & (label != ignore_index))[:, None]
     loss, slope = _loss_and_slope(x, truth, smoothing, GAMMA)
     weight = truth * positive + (1 - truth) * negative
+    if slopes is not None:
+        tl.store(slopes + offset, tl.where(counted, slope * weight, 0.0), mask=inside)
     if grad_out is not None:
         if SUMMED:
             grad = tl.load(grad_out).to(tl.float32)
@@ -83,27 +92,39 @@ def _focal(
         tl.store(out + offset, tl.where(counted, loss * weight, 0.0), mask=inside)
 
 
-def _launch(inputs: Tensor, targets: Tensor, grad_out: Tensor | None, out: Tensor, summed: bool, *options: Any) -> None:
-    alpha, gamma, smoothing, ignore_index = options
+def _launch(
+    inputs: Tensor, targets: Tensor, grad_out: Tensor | None, out: Tensor, slopes: Tensor | None, summed: bool,
+    *options: Any,
+) -> None:  # fmt: skip
+    alpha, gamma, smoothing, ignore_index, real_classes = options
     width = inputs.shape[-1] if inputs.dim() else 1
     group = 8 if width % 8 == 0 else 4 if width % 4 == 0 else 1
     classes = None if targets.is_floating_point() else width
     _focal(
-        cdiv(inputs.numel(), _BLOCK), inputs.contiguous(), targets.contiguous(), grad_out, out,
+        cdiv(inputs.numel(), _BLOCK), inputs.contiguous(), targets.contiguous(), grad_out, out, slopes,
         *((alpha, 1 - alpha) if alpha >= 0 else (1.0, 1.0)), smoothing, ignore_index, inputs.numel() // group,
-        GAMMA=gamma, CLASSES=classes, GROUP=group, SUMMED=summed, BLOCK=_BLOCK, **WITH_ASSERTS,
+        GAMMA=gamma, CLASSES=classes, REAL=real_classes, GROUP=group, SUMMED=summed, BLOCK=_BLOCK, **WITH_ASSERTS,
     )  # fmt: skip
 
 
-def focal_forward(out: Tensor, inputs: Tensor, targets: Tensor, *arguments: Any) -> None:
-    *options, summed, _ = arguments
+def _evaluate(out: Tensor, slopes: Tensor | None, inputs: Tensor, targets: Tensor, summed: bool, *options: Any) -> None:
     if not targets.is_floating_point():
-        check_cpu_indices("Target", targets, inputs.shape[-1], options[3], BACKGROUND)
+        lowest = torch.iinfo(targets.dtype).min if options[4] else BACKGROUND
+        check_cpu_indices("Target", targets, inputs.shape[-1], options[3], lowest)
     results = out.new_empty(cdiv(inputs.numel(), _BLOCK)) if summed else out
-    _launch(inputs, targets, None, results, summed, *options)
+    _launch(inputs, targets, None, results, slopes, summed, *options)
     if summed:
         torch.sum(results, 0, out=out)
 
 
+def focal_forward(out: Tensor, inputs: Tensor, targets: Tensor, *arguments: Any) -> None:
+    *options, summed, _ = arguments
+    _evaluate(out, None, inputs, targets, summed, *options)
+
+
+def focal_sum_and_slopes(outputs: tuple[Tensor, Tensor], inputs: Tensor, targets: Tensor, *options: Any) -> None:
+    _evaluate(*outputs, inputs, targets, True, *options)
+
+
 def focal_backward(grad: Tensor, grad_out: Tensor, inputs: Tensor, targets: Tensor, *options: Any) -> None:
-    _launch(inputs, targets, grad_out.contiguous(), grad, grad_out.dim() == 0, *options)
+    _launch(inputs, targets, grad_out.contiguous(), grad, None, grad_out.dim() == 0, *options)

@@ -52,6 +52,22 @@ def transducer_joint(
         packed_rows: Return `[packed_rows, width]` with no padding between samples, as `rnnt_loss` takes it. It is at
             least the sum of `encoder_lengths * decoder_lengths`, and any further rows are zeros.
     """
+    lengths = encoder_lengths, decoder_lengths
+    return padded_joint(encoder, decoder, *lengths, activation, dropout_p, training, packed_rows, 0.0)
+
+
+def padded_joint(
+    encoder: Tensor,
+    decoder: Tensor,
+    encoder_lengths: Tensor | None,
+    decoder_lengths: Tensor | None,
+    activation: str,
+    dropout_p: float,
+    training: bool,
+    packed_rows: int | None,
+    padding: float,
+) -> Tensor:
+    """`transducer_joint` with `padding` in place of its zeros."""
     check_joint(encoder, decoder, activation, dropout_p, packed_rows)
     frames = _lengths("encoder_lengths", encoder_lengths, encoder)
     columns = _lengths("decoder_lengths", decoder_lengths, decoder)
@@ -61,7 +77,8 @@ def transducer_joint(
     dtype, p = torch.promote_types(encoder.dtype, decoder.dtype), dropout_p if training else 0.0
     encoder, decoder = distinct(encoder.to(dtype), decoder.to(dtype))
     run = Joint.apply if use_kernels(encoder) else reference.joint
-    return run(encoder, decoder, frames, columns, cells, draw_seed(encoder.device) if p > 0 else None, activation, p)
+    seed = draw_seed(encoder.device) if p > 0 else None
+    return run(encoder, decoder, frames, columns, cells, seed, activation, p, padding)
 
 
 class TransducerJoint(torch.nn.Module):

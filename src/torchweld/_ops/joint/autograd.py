@@ -17,6 +17,7 @@ def _joint_forward(
     seed: Tensor | None,
     activation: str,
     p: float,
+    padding: float,
 ) -> Tensor:
     rows = (*encoder.shape[:2], decoder.shape[1]) if cells is None else cells.shape
     return encoder.new_empty(*rows, encoder.shape[2])
@@ -50,12 +51,13 @@ class Joint(Function):
         seed: Tensor | None,
         activation: str,
         p: float,
+        padding: float,
     ) -> Tensor:
         ctx.save_for_backward(encoder, decoder, frames, columns, seed)
         ctx.options = activation, p
-        return _joint_forward(encoder, decoder, frames, columns, cells, seed, activation, p)
+        return _joint_forward(encoder, decoder, frames, columns, cells, seed, activation, p, padding)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("transducer joint")
-        return *_joint_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None
+        return *_joint_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None, None

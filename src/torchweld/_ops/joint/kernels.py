@@ -26,6 +26,7 @@ def _forward(
     rows: tl.int64,
     length: tl.int64,
     breadth: tl.int64,
+    PADDING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -47,6 +48,8 @@ def _forward(
         value = tl.where(mask, activate(x, ACTIVATION, out.dtype.element_ty == tl.float32)[0], 0.0)
         if seed is not None:
             value = drop(value, seed, threshold, factor, cell[:, None], first, WIDTH)
+        if PADDING != 0:
+            value = tl.where(used[:, None], value, PADDING)
         tl.store(out + row[:, None] * WIDTH + column, value, mask=(row < rows)[:, None] & (column < WIDTH))
 
 
@@ -114,11 +117,12 @@ def joint_forward(
     seed: Tensor | None,
     activation: str,
     p: float,
+    padding: float = 0.0,
 ) -> None:
     rows, tile = out.numel() // out.shape[-1], tiling(out.shape[-1], 256, 1024)
     _forward(
         cdiv(rows, tile["ROWS"]), *map(dense, (encoder, decoder, frames, columns, cells)), seed, out,
-        *dropout_levels(p), rows, encoder.shape[1], decoder.shape[1], ACTIVATION=activation, **tile,
+        *dropout_levels(p), rows, encoder.shape[1], decoder.shape[1], PADDING=padding, ACTIVATION=activation, **tile,
     )  # fmt: skip
 
 

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.library import refuse_double_backward
-from torchweld._core.precision import cast
 from torchweld.nn import FrozenBottleneck
 
 
@@ -41,23 +40,22 @@ class Bottleneck(FrozenBottleneck):
         """Every forward reads the norms' buffers, so there is nothing to refresh."""
         return lambda: None
 
-    def _convolve(self, conv: Any, input: Tensor, padding: Any = None) -> Tensor:
-        weight = conv.weight.movedim(-1, 1) if self.explicit_nhwc else conv.weight
-        return F.conv2d(input, weight, None, conv.stride, padding or conv.padding, conv.dilation, conv.groups)
+    def _filters(self, conv: Any) -> Tensor:
+        return conv.weight.movedim(-1, 1) if self.explicit_nhwc else conv.weight
 
-    def _middle(self, hidden: Tensor) -> Tensor:
-        return self._convolve(self.conv2, hidden)
+    def _convolve(self, conv: Any, input: Tensor, padding: Any = None) -> Tensor:
+        if padding is None and not self.explicit_nhwc:
+            return conv(input)
+        geometry = conv.stride, padding or conv.padding, conv.dilation, conv.groups
+        return F.conv2d(input, self._filters(conv), None, *geometry)
+
+    def _shortcut(self, input: Tensor) -> Tensor:
+        if self.downsample is None or not self.explicit_nhwc:
+            return super()._shortcut(input)
+        return self.downsample[1](self._convolve(self.downsample[0], input))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return self._by_layer(x) if self.explicit_nhwc else super().forward(x)
-
-    def _by_layer(self, x: Tensor) -> Tensor:
-        x = x.movedim(-1, 1) if self.explicit_nhwc else x
-        self._check(x)
-        hidden = self._convolve(self.conv3, self.bn2(self._middle(self.bn1(self._convolve(self.conv1, x)))))
-        residual = x if self.downsample is None else self.downsample[1](self._convolve(self.downsample[0], x))
-        out = self.bn3(hidden, cast(residual, hidden.dtype))
-        return out.movedim(1, -1) if self.explicit_nhwc else out
+        return super().forward(x.movedim(-1, 1)).movedim(1, -1) if self.explicit_nhwc else super().forward(x)
 
 
 class _WithHalos(torch.autograd.Function):
@@ -105,7 +103,7 @@ class SpatialBottleneck(Bottleneck):
         (ranks, rank, *_), rows = self.spatial_parallel_args, x.shape[1 if self.explicit_nhwc else 2]
         if rows % self.stride and rank < ranks - 1:
             raise ValueError(f"this rank's {rows} rows must be a multiple of the stride {self.stride}")
-        return super().forward(x) if ranks == 1 else self._by_layer(x)
+        return super().forward(x)
 
     def _middle(self, hidden: Tensor) -> Tensor:
         ranks, _, _, exchanger, *_ = self.spatial_parallel_args
@@ -114,4 +112,4 @@ class SpatialBottleneck(Bottleneck):
         halo = self.conv2.dilation[0]
         if hidden.shape[2] < halo:
             raise ValueError(f"this rank's {hidden.shape[2]} rows are fewer than the halo of {halo}")
-        return self._convolve(self.conv2, _WithHalos.apply(hidden, exchanger, halo), (0, halo))
+        return self.bn2(self._convolve(self.conv2, _WithHalos.apply(self.bn1(hidden), exchanger, halo), (0, halo)))

@@ -1,6 +1,7 @@
 """What the two sharded optimizers share. A sharded optimizer of torchweld's does the work behind Apex's groups."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from apex.contrib.optimizers._flat_shards import FlatLayout, whole_from_flat
 from apex.optimizers._base import Closure, check_group, evaluate
 from torchweld import distributed
 from torchweld._core.versions import all_gather_single
@@ -42,6 +44,7 @@ class DrivenLAMB(_Driven, distributed.ShardedLAMB):  # type: ignore[misc]
 class ShardedOptimizer(Optimizer):
     _step_supports_amp_scaling = True
     _inner: Any
+    _flat_layout = FlatLayout()
 
     def __init__(
         self, params: Any, defaults: Group, build: Callable[[list[Group]], Any], averages: bool = True
@@ -164,16 +167,24 @@ class ShardedOptimizer(Optimizer):
             return entry | {"param": high, "remainder": weight.view(torch.int32).short()}
         return entry | {"param": weight} | ({"master": weight.float()} if precision else {})
 
+    def _groups_and_state(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
+        """As format 2 has them."""
+        if "fp32_p" in state_dict:
+            whole = whole_from_flat(state_dict, list(self.parameters()), self._flat_layout)
+            return Optimizer.state_dict(self)["param_groups"], whole
+        if {"state", "param_groups"} <= state_dict.keys() and state_dict.get("format", 2) == 2:
+            groups, state = state_dict["param_groups"], state_dict["state"]
+            if "step" in state and "buckets" not in state:
+                return groups, state
+            if all(isinstance(entry, dict) and entry.keys() <= {"step"} for entry in state.values()):
+                warnings.warn("Apex of 2020 saved no moments: they and the step count start again", stacklevel=2)
+                return groups, {}
+        raise ValueError(f"this is no state of Apex's {type(self).__name__}: it has the keys {list(state_dict)}")
+
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It also writes the saved weights to the model."""
-        if (
-            state_dict.get("format", 2) != 2
-            or "step" not in state_dict.get("state", ())
-            or "buckets" in state_dict["state"]
-        ):
-            raise ValueError("only format 2 loads: other states are shards in a layout private to Apex's buckets")
-        groups, saved = state_dict["param_groups"], state_dict["state"]
+        """It also writes the saved weights to the model. For shards, every rank must call it."""
+        groups, saved = self._groups_and_state(state_dict)
         keys = [key for group in groups for key in group["params"]]
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("the state dict's parameter groups do not have the sizes of this optimizer's")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
-from apex.contrib.optimizers._sharded import DrivenAdam, ShardedOptimizer
+from apex.contrib.optimizers._adam_of_2020 import AdamOf2020
+from apex.contrib.optimizers._bucket_shards import whole_from_buckets
+from apex.contrib.optimizers._sharded import DrivenAdam
 from apex.optimizers._base import Closure, refuse_amsgrad
 from fused_adam_cuda import maybe_cast_mt
 from torchweld._core.checks import check_choice
@@ -46,12 +49,31 @@ def _mesh(device: torch.device, everyone: Group, shards: Group, replicas: Group)
     return DeviceMesh.from_group([replicas, shards], device.type, rows, mesh_dim_names=("replicas", "shards"))
 
 
-class DistributedFusedAdam(ShardedOptimizer):
+class DistributedFusedAdam(AdamOf2020):
     """It averages the gradients itself, so the model takes no DDP wrapper.
 
     The options for overlap, pipelines, contiguous buffers and NCCL's own buffers are tuning knobs. Weights travel in
     their own dtype whatever `param_sync_dtype` is, and the state lives on the parameters' device.
     """
+
+    dtype, adam_w_mode = torch.float32, True
+
+    class ParameterFragment:
+        """Format 1 holds these pickled."""
+
+    class StateBucket:
+        """Format 1 holds these pickled."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "DistributedFusedAdam":
+        """A call that fits only the signature of 2020 gets that constructor."""
+        from apex.contrib.optimizers.distributed_fused_adam_v2 import DistributedFusedAdamV2 as Early
+
+        early, late = (inspect.signature(kind.__init__).parameters.keys() for kind in (Early, DistributedFusedAdam))
+        # By position, the eighth was `max_grad_norm` and is `amsgrad`, and the sixth was `eps_inside_sqrt`.
+        is_early = kwargs.keys() & (early - late) or (len(args) > 7 and not isinstance(args[7], bool))
+        self = super().__new__(Early if is_early and cls is DistributedFusedAdam else cls)
+        self.eps_mode = int(not any(args[5:6]))
+        return self
 
     def __init__(
         self,
@@ -152,5 +174,13 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._clipping, self._whole_norm = (max_norm, norm), norm if parameters is None else None
         return self._unscaled(norm)
 
-    def step(self, closure: Closure = None, *, grad_scaler: Any = None) -> Any:
-        return self._take_step(closure, grad_scaler)
+    def step(self, closure: Closure = None, skip_overflow_check: bool = False, *, grad_scaler: Any = None) -> Any:
+        """`skip_overflow_check` is a tuning knob of 2020."""
+        return (self._step_of_2020 if self._is_of_2020 else self._take_step)(closure, grad_scaler)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "gathered_states" in state_dict or "buckets" in state_dict.get("state", ()):
+            mesh = self._reducer.mesh
+            shards = mesh.get_group(mesh.ndim - 1)
+            state_dict = whole_from_buckets(state_dict, self.param_groups, shards, DistributedFusedAdam)
+        super().load_state_dict(state_dict)

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.optim.optimizer import ParamsT
 
-from apex.contrib.optimizers._sharded import DrivenLAMB, ShardedOptimizer
-from apex.optimizers._base import Closure, evaluate
-from torchweld._core.collectives import place_in
+from apex.contrib.optimizers._flat_shards import FlatLayout
+from apex.contrib.optimizers._global_scale import GloballyScaled, mesh_of_runs
+from apex.contrib.optimizers._sharded import DrivenLAMB
+from apex.optimizers._base import Closure
 from torchweld.optim._engine.settings import Group
 
 
-class DistributedFusedLAMB(ShardedOptimizer):
+class DistributedFusedLAMB(GloballyScaled):
     """Call `set_global_scale`, backward, `complete_reductions` and `step`. A norm that is not finite skips the step.
 
     The state is split over runs of `dwu_group_size` ranks, or all of them. The other `dwu_` options, and those for
@@ -57,13 +57,9 @@ class DistributedFusedLAMB(ShardedOptimizer):
                 "e5m2_allgather, skip_allgather and clip_after_ar=False are not supported: "
                 "the averaged gradients are clipped, and every step gathers the weights in their own dtype"
             )
-        ranks = place_in(None)[1]
-        if ranks % (shards := dwu_group_size if dwu_group_size > 0 else ranks):
-            raise ValueError(f"dwu_group_size must divide the {ranks} ranks, got {dwu_group_size}")
 
         def build(groups: list[Group]) -> DrivenLAMB:
-            kind = next(self.parameters()).device.type
-            mesh = None if shards == ranks else init_device_mesh(kind, (ranks // shards, shards))
+            mesh = mesh_of_runs(dwu_group_size, next(self.parameters()).device)
             return DrivenLAMB(
                 groups, mesh=mesh, precision="master", decoupled_weight_decay=adam_w_mode, always_adapt=use_nvlamb
             )
@@ -74,8 +70,11 @@ class DistributedFusedLAMB(ShardedOptimizer):
         }  # fmt: skip
         super().__init__(params, defaults, build)
         self._lr: Tensor | float = torch.full((), math.nan, device=self._device)
-        self._global_scale: Tensor | None = None
-        self._last_norm: Tensor | None = None
+        order = None  # Apex then takes that of the first backward.
+        if set_param_views_to_flat_buffer:
+            order = [param for param in self.parameters() if param.requires_grad]
+            order = sorted(order, key=param_order.__getitem__) if param_order else order
+        self._flat_layout = FlatLayout(dwu_num_blocks * dwu_num_chunks, dwu_group_size, order)
 
     def _numbers(self, group: Group) -> Group:
         assigned = torch.as_tensor(self._lr, device=self._device)
@@ -84,31 +83,5 @@ class DistributedFusedLAMB(ShardedOptimizer):
     def set_is_accumulation_step(self, is_accumulation_step: bool) -> None:
         self._reducer.syncs = not is_accumulation_step
 
-    def set_last_step(self, last_step: bool) -> None:
-        """Nothing is started ahead of a step that may not come."""
-
-    def set_global_scale(self, global_scale: Tensor | float) -> None:
-        self._global_scale = torch.as_tensor(global_scale, dtype=torch.float32, device=self._device)
-
-    @property
-    def global_scale(self) -> Tensor | None:
-        return self._global_scale
-
-    @property
-    def L2_grad_norm(self) -> Tensor | None:
-        """As the last `complete_reductions` found it, still scaled."""
-        return self._last_norm
-
-    def complete_reductions(self) -> None:
-        self._whole_norm = self._last_norm = self._scaled_norm()
-
     def step(self, closure: Closure = None, grad_scaler: Any = None) -> Any:
-        loss = evaluate(closure)
-        if self._whole_norm is None or closure is not None:
-            self.complete_reductions()
-        if self._global_scale is not None:
-            self._inverse_scale = self._global_scale.reciprocal()
-        if self.defaults["max_grad_norm"] > 0 and self._whole_norm is not None:
-            self._clipping = self.defaults["max_grad_norm"], self._whole_norm
-        self._take_step(None, grad_scaler, always_checks=True)
-        return loss
+        return self._scaled_step(closure, grad_scaler, self.defaults["max_grad_norm"])

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchweld.functional import rnnt_loss, transducer_joint
+from torchweld._ops.joint.api import padded_joint
+from torchweld.functional import rnnt_loss
 
 
 class TransducerJoint(torch.nn.Module):
@@ -29,17 +30,15 @@ class TransducerJoint(torch.nn.Module):
     ) -> Tensor:  # fmt: skip
         if self.pack_output and not packed_batch:
             raise ValueError("pack_output needs packed_batch, the sum of f_len * g_len")
-        out = transducer_joint(
-            f, g, f_len, g_len, activation="relu" if self.relu else "identity",
-            dropout_p=self.dropout_prob if self.dropout else 0.0, training=self.training,
-            packed_rows=int(packed_batch) if self.pack_output else None,
-        )  # fmt: skip
+        activation, p = "relu" if self.relu else "identity", self.dropout_prob if self.dropout else 0.0
+        rows, padding = (int(packed_batch), 0.0) if self.pack_output else (None, -1.0)
+        out = padded_joint(f, g, f_len, g_len, activation, p, self.training, rows, padding)
         if self.mask_probe is not None:
-            self.mask_probe.append((out != 0).to(torch.uint8))
-        if not self.pack_output:
-            t, u = (torch.arange(size, device=out.device) for size in out.shape[1:3])
-            padding = (t[:, None] >= f_len[:, None, None]) | (u >= g_len[:, None, None])
-            out.detach().masked_fill_(padding[..., None], -1.0)  # Backward ignores the padding already.
+            kept = out != 0
+            if not self.pack_output:
+                t, u = (torch.arange(size, device=out.device) for size in out.shape[1:3])
+                kept &= ((t[:, None] < f_len[:, None, None]) & (u < g_len[:, None, None]))[..., None]
+            self.mask_probe.append(kept.to(torch.uint8))
         return out
 
 
