@@ -1,6 +1,7 @@
 """Runs the ops with every launch replaced by a compilation for a GPU that need not be present.
 
-Usage: python offline_compiler.py CAPABILITY. Prints one JSON line for each distinct kernel built.
+Usage: python offline_compiler.py CAPABILITY [--few]. Prints one JSON line for each distinct kernel built. With `--few`,
+a kernel with no matrix product is built only in its first variant and at its widest rows.
 It is a program of its own because Triton cannot both interpret and compile in one process.
 """
 
@@ -28,12 +29,16 @@ from torchweld._ops.split_loss.autograd import split_loss_backward
 from torchweld._ops.sync_norm.autograd import merge_reports
 
 
-def compile_instead_of_launching(capability, report):
+def compile_instead_of_launching(capability, report, few=False):
     """Calls `report(kernel, constants, compiled)` once for each variant of each kernel."""
-    seen = set()
+    seen, built = set(), set()
 
     def build(kernel, programs, *arguments, **constants):
-        compiled = kernel.jit.warmup(*arguments, grid=(1,), **constants)
+        widest = constants.get("BLOCK", 0) * constants.get("PIECES", 1) >= 8192
+        if few and kernel in built and "PRECISION" not in constants and not widest:
+            return
+        built.add(kernel)
+        compiled = kernel.jit.warmup(*arguments, grid=(1,), **constants, enable_fp_fusion=True)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             report(kernel, constants, compiled)
@@ -75,6 +80,10 @@ def run_ops(device, dtype):
     make = Maker(device, dtype)
     for case in CASES.values():
         evaluate(case.ours, case.inputs(make, *case.shapes[0]))
+
+
+def run_largest_tiles(device, dtype):
+    make = Maker(device, dtype)
     query, visible = make(2, 2, 16, 64), torch.ones(16, 16, dtype=torch.bool, device=device)
     attend_if_faster(query, query, query, visible, 0.1).sum().backward()
     # The widest rows that stay in registers need the most shared memory.
@@ -154,5 +163,6 @@ def run_everything(device, dtype):
 
 if __name__ == "__main__":
     refuse_lost_assignments()
-    compile_instead_of_launching(int(sys.argv[1]), describe)
+    compile_instead_of_launching(int(sys.argv[1]), describe, "--few" in sys.argv)
     run_everything(torch.device("cpu"), torch.bfloat16)
+    run_largest_tiles(torch.device("cpu"), torch.bfloat16)

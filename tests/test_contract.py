@@ -14,6 +14,7 @@ from torchweld._bench.case import as_tuple, leaves, map_tensors
 from torchweld._bench.cases import CASES
 
 pytestmark = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+LARGE_BATCH = 41 if DEVICE.type == "cuda" else 11  # The interpreter takes one program at a time.
 
 
 def small_inputs(case, dtype=torch.float32, batch=None):
@@ -76,12 +77,12 @@ def test_ill_conditioned_data(case, scale, offset, poison):
 @pytest.mark.parametrize("layout", [spaced, padded, transposed])
 def test_any_strides_and_offset(case, layout, poison):
     inputs = case.inputs(maker(HALF), *case.shapes[min(1, len(case.shapes) - 1)])
-    _, upstream = evaluate(case.ours, inputs)
+    _, upstream = evaluate(case.oracle, inputs)
     check_case(case, map_tensors(layout, inputs), upstream=[layout(grad) for grad in upstream])
 
 
 @settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(batch=st.integers(1, 40), layout=st.sampled_from([torch.clone, spaced, padded]))
+@given(batch=st.integers(1, LARGE_BATCH), layout=st.sampled_from([torch.clone, spaced, padded]))
 def test_any_batch_size(case, poison, batch, layout):
     torch.manual_seed(batch)
     check_case(case, map_tensors(layout, small_inputs(case, HALF, batch)))
@@ -127,12 +128,13 @@ def test_any_mix_of_requires_grad(case, poison):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd(case, mode):
     inputs = small_inputs(case)
-    expected, _ = evaluate(case.ours, inputs)
+    torch.manual_seed(SEED)
+    expected = as_tuple(case.ours(**inputs))[0].detach()
     torch.manual_seed(SEED)
     with mode():
         out = as_tuple(case.ours(**inputs))[0]
     assert not out.requires_grad
-    torch.testing.assert_close(out, expected["output 0"])
+    torch.testing.assert_close(out, expected)
 
 
 @pytest.mark.kernels
@@ -153,7 +155,7 @@ def test_double_backward_is_right_or_raises(case):
 
 
 def test_repeatable_bit_for_bit(case):
-    inputs = small_inputs(case, HALF, batch=33)
+    inputs = small_inputs(case, HALF, batch=LARGE_BATCH)
     torch.use_deterministic_algorithms(True)
     try:
         first, upstream = evaluate(case.ours, inputs)

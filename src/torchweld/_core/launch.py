@@ -72,7 +72,8 @@ class Kernel:
         key = tuple(description)
         compiled = self._compiled.get(key)
         if compiled is None:
-            compiled = self.jit[(programs,)](*arguments, **constants)
+            # The kernels count on fused multiply-adds, which Triton 3.10 stops making by default.
+            compiled = self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
             if _REUSE_COMPILED:
                 self._compiled[key] = compiled
             return
