@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from triton.testing import do_bench
 
-from torchweld import functional, nn
+from torchweld import CapturedStep, functional, nn
 
 PERCENTS = (2, 5, 10, 20, 35, 50, 100)
 SIDE = 8192
@@ -21,7 +21,14 @@ PLACE = {"device": "cuda", "dtype": torch.bfloat16}
 
 def microseconds(call: Callable[[], Tensor], *leaves: Tensor) -> float:
     upstream = torch.randn_like(call())
-    return 1000 * do_bench(lambda: torch.autograd.grad(call(), leaves, upstream), rep=30, return_mode="median")
+
+    @CapturedStep  # At low density, the host would take longer than the kernels.
+    def step() -> None:
+        torch.autograd.grad(call(), leaves, upstream)
+
+    for _ in range(3):
+        step()
+    return 1000 * do_bench(step, rep=30, return_mode="median")
 
 
 def linear(layout: Tensor | None, block: int) -> float:

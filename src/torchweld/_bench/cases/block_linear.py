@@ -67,7 +67,7 @@ def linear_contenders(device: torch.device, block: int, percent: float, backward
     """For 4,096 rows through a layer of 8,192 by 8,192."""
     inputs = linear_inputs(Maker(device, torch.bfloat16), 4096, 8192 // block, 8192 // block, block, percent)
     matrix = dense_weight(inputs["weight"].detach(), inputs["layout"]).contiguous()
-    # Zeros draw less power, so cuBLAS is faster on the same matrix than on a layer that really is dense.
+    # Zeros draw less power, so cuBLAS may be faster on the same matrix than on a layer that really is dense.
     peers = {"dense": matrix, "unmasked": 0.1 * torch.randn_like(matrix)}
     if backward:
         return {OURS: forward_and_backward(_LINEAR.ours, inputs)} | {
