@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from apex.contrib.optimizers._flat_shards import FlatLayout, whole_from_flat
 from apex.optimizers._base import Closure, check_group, evaluate
 from torchweld import distributed
-from torchweld._core.versions import all_gather_single
+from torchweld._core.collectives import stacked_over_ranks
 from torchweld.optim import multi_tensor
 from torchweld.optim._engine import reference
 from torchweld.optim._engine.bucket import Bucket, Controls
@@ -141,9 +141,8 @@ class ShardedOptimizer(Optimizer):
         ranks = mesh.size(mesh.ndim - 1)
         rows = own.new_zeros(-(-len(shard) // ranks), *shard.shape[1:])
         rows[: len(own)] = own
-        whole = rows.new_empty(ranks * len(rows), *shard.shape[1:])
-        all_gather_single(*(part.flatten().view(torch.uint8) for part in (whole, rows)), mesh.get_group(mesh.ndim - 1))
-        return whole[: len(shard)]
+        stacked = stacked_over_ranks(rows.flatten().view(torch.uint8), mesh.get_group(mesh.ndim - 1))
+        return stacked.flatten().view(rows.dtype).view(ranks * len(rows), *shard.shape[1:])[: len(shard)]
 
     def state_dict(self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None) -> dict[str, Any]:
         """Apex's format 2: whole tensors on the CPU, for any count of ranks. Every rank must call it, and gets it."""
