@@ -53,17 +53,16 @@ def _flex(layout: Tensor, block: int) -> Callable[..., Any]:
     )
 
 
-def attention_contenders(device: torch.device, block: int, percent: float, flex: bool = True) -> dict[str, Run]:
+def _contenders(device: torch.device, block: int) -> dict[str, Run]:
     """For 2 samples of 16 heads of 8,192 tokens of 64."""
-    inputs = attention_inputs(Maker(device, torch.bfloat16), 2, 16, 8192, 64, block, percent)
+    inputs = attention_inputs(Maker(device, torch.bfloat16), 2, 16, 8192, 64, block, 10)
     heads = {name: inputs[name] for name in ("query", "key", "value")}
     runs = {
         OURS: forward_and_backward(_case(block, False).ours, inputs),
         "dense": forward_and_backward(F.scaled_dot_product_attention, heads),
     }
-    if flex:
-        torch.compiler.reset()
-        runs["flex"] = forward_and_backward(_flex(inputs["layout"], block), heads)
+    torch.compiler.reset()
+    runs["flex"] = forward_and_backward(_flex(inputs["layout"], block), heads)
     return runs
 
 
@@ -76,7 +75,7 @@ BENCHMARKS = [
         f"bsattn-{block}",
         f"2 x 16 x 8192 x 64; 10% random blocks of {block}, and the diagonal",
         functools.partial(_check, block=block),
-        functools.partial(attention_contenders, block=block, percent=10),
+        functools.partial(_contenders, block=block),
     )
     for block in (128, 32)
 ]

@@ -63,9 +63,9 @@ _LINEAR = Case(
 CASES = [_LINEAR, Case("block_sparse_conv", _conv_inputs, _conv, _plain_conv, [(2, 3, 1, 2, 32)], many_rows=30_000)]
 
 
-def linear_contenders(device: torch.device, block: int, percent: float, backward: bool) -> dict[str, Run]:
+def _contenders(device: torch.device, block: int, backward: bool) -> dict[str, Run]:
     """For 4,096 rows through a layer of 8,192 by 8,192."""
-    inputs = linear_inputs(Maker(device, torch.bfloat16), 4096, 8192 // block, 8192 // block, block, percent)
+    inputs = linear_inputs(Maker(device, torch.bfloat16), 4096, 8192 // block, 8192 // block, block, 10)
     matrix = dense_weight(inputs["weight"].detach(), inputs["layout"]).contiguous()
     # Zeros draw less power, so cuBLAS may be faster on the same matrix than on a layer that really is dense.
     peers = {"dense": matrix, "unmasked": 0.1 * torch.randn_like(matrix)}
@@ -77,8 +77,7 @@ def linear_contenders(device: torch.device, block: int, percent: float, backward
     input = inputs["input"].detach()
     runs: dict[str, Run] = {OURS: lambda: _LINEAR.ours(**inputs)}
     runs |= {name: functools.partial(F.linear, input, weight) for name, weight in peers.items()}
-    if block >= 16:
-        runs["torch-bsr"] = functools.partial(F.linear, input, matrix.to_sparse_bsr(block))
+    runs["torch-bsr"] = functools.partial(F.linear, input, matrix.to_sparse_bsr(block))
     return runs
 
 
@@ -93,7 +92,7 @@ BENCHMARKS = [
         name,
         f"{'forward and both gradients' if backward else 'forward'}, 4096 x 8192 x 8192, 10% random blocks of {block}",
         _check(block),
-        functools.partial(linear_contenders, block=block, percent=10, backward=backward),
+        functools.partial(_contenders, block=block, backward=backward),
     )
     for name, block, backward in (("bsmm-32", 32, False), ("bsmm-128", 128, False), ("bsmm-train", 64, True))
 ]
