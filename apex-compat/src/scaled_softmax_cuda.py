@@ -6,7 +6,7 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_operand
 from torchweld._core.precision import upcast
-from torchweld._ops.softmax.autograd import _softmax_backward
+from torchweld._ops.softmax.autograd import softmax_backward
 from torchweld.functional import masked_softmax
 
 
@@ -18,6 +18,6 @@ def forward(input: Tensor, scale_factor: float | Tensor) -> Tensor:
 def backward(output_grads: Tensor, softmax_results: Tensor, scale_factor: float | Tensor) -> Tensor:
     check_operand("output_grads", output_grads, softmax_results.shape, softmax_results)
     if use_kernels(softmax_results):
-        return _softmax_backward(output_grads, softmax_results, None, float(scale_factor), 0.0)
+        return softmax_backward(output_grads, softmax_results, None, float(scale_factor), 0.0)
     grad, out = upcast(output_grads), upcast(softmax_results)
     return (float(scale_factor) * out * (grad - (grad * out).sum(-1, keepdim=True))).to(softmax_results.dtype)

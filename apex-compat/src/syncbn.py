@@ -9,7 +9,7 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_operand
 from torchweld._core.precision import upcast
 from torchweld._ops.channel_norm import reference
-from torchweld._ops.channel_norm.autograd import _channel_gradient, _channel_reduce, channel_moments, gapless
+from torchweld._ops.channel_norm.autograd import channel_gradient, channel_moments, channel_reduce, gapless
 from torchweld.functional import batch_norm
 
 _Sums = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -63,7 +63,7 @@ def reduce_bn(grad_output: Tensor, input: Tensor, mean: Tensor, inv_std: Tensor,
     sums: Any
     if _on_kernels(input, grad_output, mean, inv_std, weight):
         statistics = mean[None], inv_std[None] ** -2
-        sums = _channel_reduce(
+        sums = channel_reduce(
             grad_output, None, gapless(input), None, None, *statistics, 0.0, "identity", False, *[torch.float32] * 2
         )[1:3]
     else:
@@ -84,7 +84,7 @@ def batchnorm_backward(
     means = means if weight is None else means * weight
     if on_kernels:
         statistics = mean[None], inv_std[None] ** -2, means[:, None].float()
-        return _channel_gradient(grad_output, gapless(input), weight, None, *statistics, 0.0, "identity")
+        return channel_gradient(grad_output, gapless(input), weight, None, *statistics, 0.0, "identity")
     grad = upcast(grad_output) if weight is None else upcast(grad_output) * _spread(weight, input)
     unit = (input - _spread(mean, input)) * _spread(inv_std, input)
     grad = grad - _spread(means[0], input) - unit * _spread(means[1], input)

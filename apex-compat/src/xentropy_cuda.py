@@ -8,7 +8,7 @@ from torchweld._core.checks import check_float, check_operand
 from torchweld._core.precision import upcast
 from torchweld._ops.loss import reference
 from torchweld._ops.loss.api import check_labels
-from torchweld._ops.loss.autograd import _cross_entropy_backward, cross_entropy_forward
+from torchweld._ops.loss.autograd import cross_entropy_backward, cross_entropy_forward
 
 _IGNORED = -100
 
@@ -39,7 +39,7 @@ def backward(grad_loss: Tensor, logits: Tensor, max_log_sum_exp: Tensor, labels:
     if use_kernels(logits):
         statistics = torch.nn.functional.pad(max_log_sum_exp.float()[:, None, None], (0, 1))
         options = None, _IGNORED, float(smoothing), 0.0, 0.0
-        return _cross_entropy_backward(grad_loss.float()[:, None], statistics, rows, targets, *options)[..., 0]
+        return cross_entropy_backward(grad_loss.float()[:, None], statistics, rows, targets, *options)[..., 0]
     classes = torch.arange(logits.shape[1], device=logits.device)
     slope = (upcast(logits) - max_log_sum_exp[:, None]).exp() - smoothing / len(classes)
     slope = torch.where(targets == classes, slope - (1 - smoothing), slope)

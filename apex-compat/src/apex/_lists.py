@@ -94,7 +94,7 @@ def _sorted(columns: Mapping[str, Tensors], flags: Flags) -> _Sorting:
 def _table(numbers: Sequence[Number], device: torch.device, dtype: torch.dtype) -> Tensor:
     remote = {slot: value for slot, value in enumerate(numbers) if isinstance(value, Tensor) and not value.is_cpu}
     row = [0.0 if slot in remote else float(value) for slot, value in enumerate(numbers)]
-    table = tables._upload(np.array([row], dtype=np.float64 if dtype == torch.float64 else np.float32), device)
+    table = tables.upload(np.array([row], dtype=np.float64 if dtype == torch.float64 else np.float32), device)
     for slot, value in remote.items():
         table[0, slot].copy_(value.reshape(()))
     return table

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torchweld.optim._adagrad import _adagrad
+from torchweld.optim._adagrad import adagrad_rule
 from torchweld.optim._adam import direction, moments, rate
-from torchweld.optim._lamb import _advance_moments, _apply, _trust_ratio
-from torchweld.optim._novograd import _novograd
-from torchweld.optim._sgd import _sgd
+from torchweld.optim._lamb import advance_moments, apply_trusted, trust_ratio
+from torchweld.optim._novograd import novograd_rule
+from torchweld.optim._sgd import sgd_rule
 
 
 def _broken(x: Any) -> Any:
@@ -84,26 +84,26 @@ def sgd(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     velocity: Any = ()
     if on.momentum:
         velocity = (torch.where(h.first_run == 1, 0.0, state[0]),)
-    p, velocity = _sgd(p, g * h.gain, velocity, (h.first_run,), h, on)
+    p, velocity = sgd_rule(p, g * h.gain, velocity, (h.first_run,), h, on)
     if on.copies:
         velocity = velocity + (p,)
     return p, velocity
 
 
 def adagrad(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
-    return _adagrad(p, g, state, (h.step,), h, on)
+    return adagrad_rule(p, g, state, (h.step,), h, on)
 
 
 def novograd(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
-    return _novograd(p, g, state, (h.step, t[0]), h, on)
+    return novograd_rule(p, g, state, (h.step, t[0]), h, on)
 
 
 def lamb_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
-    return _advance_moments(p, g * h.gain, state, (h.step,), h, on)
+    return advance_moments(p, g * h.gain, state, (h.step,), h, on)
 
 
 def lamb_weights(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
-    p = _apply(p, g, state, (h.step, t[0], t[1]), h, on)[0]
+    p = apply_trusted(p, g, state, (h.step, t[0], t[1]), h, on)[0]
     written: Any = ()
     if on.copies:
         written = (state[0], state[1], p)
@@ -125,7 +125,7 @@ def lamb_direction(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple
 
 def lamb_descent(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     """`g` is the update, and `t` is the weight's norm, the update's norm and the decay."""
-    ratio = _trust_ratio(t[0] * t[0], t[1] * t[1], h, on)
+    ratio = trust_ratio(t[0] * t[0], t[1] * t[1], h, on)
     p = p - h.lr * torch.where((t[2] != 0) | (h.use_nvlamb != 0), ratio, 1.0) * g
     written: Any = ()
     if on.copies:

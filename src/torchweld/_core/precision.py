@@ -5,6 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from torchweld._core.versions import matmul_takes_tf32
+
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -19,6 +21,11 @@ def upcast(tensor: Tensor) -> Tensor:
 def cast(tensor: _Optional, dtype: torch.dtype) -> _Optional:
     """`tensor.to(dtype)`, which takes 2 µs of host time even when there is nothing to do."""
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype=dtype)
+
+
+def dot_precision() -> str:
+    """The `input_precision` under which `tl.dot` multiplies fp32 as torch's own products do."""
+    return "tf32" if matmul_takes_tf32() else "ieee"
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

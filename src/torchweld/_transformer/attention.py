@@ -44,7 +44,7 @@ def _project(module: torch.nn.MultiheadAttention, query: Tensor, key: Tensor, va
     return projected
 
 
-def _context(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool) -> Tensor:
+def context_of(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool) -> Tensor:
     if p and (mask is None or mask.dtype == torch.bool):
         context = attend_if_faster(query, key, value, None if mask is None else ~mask, p, is_causal)
         if context is not None:
@@ -75,7 +75,7 @@ def attend(
         weights = masked_softmax(query * module.head_dim**-0.5 @ key.mT, mask, is_causal=is_causal, dropout_p=p)
         context = weights @ value
     else:
-        context = _context(query, key, value, mask, p, is_causal)
+        context = context_of(query, key, value, mask, p, is_causal)
     return context.permute(from_heads).flatten(2), weights
 
 

@@ -12,7 +12,7 @@ from torchweld.optim._engine.settings import Group, Number
 from torchweld.optim._engine.state import Slot
 
 
-def _adagrad(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def adagrad_rule(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     if not on.decoupled_weight_decay:
         g = g + h.weight_decay * p
     squares = state[0] + g * g
@@ -78,4 +78,4 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         return {name: group[name] for name in ("lr", "lr_decay", "weight_decay", "eps")}
 
     def _update(self, bucket: Bucket) -> None:
-        bucket.update(_adagrad, state=["sum"], scalars=["step"])
+        bucket.update(adagrad_rule, state=["sum"], scalars=["step"])

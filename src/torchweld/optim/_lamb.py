@@ -17,13 +17,13 @@ from torchweld.optim._engine.state import Slot
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _advance_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def advance_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     m, v = moments(p, g, state, h, on)
     update = direction(p, m, v, t[0], h, on)
     return (p * p, update * update), (m, v)
 
 
-def _trust_ratio(weight_squares: Any, update_squares: Any, h: Any, on: Any) -> Any:
+def trust_ratio(weight_squares: Any, update_squares: Any, h: Any, on: Any) -> Any:
     adapts = (weight_squares != 0) & (update_squares != 0)
     if not on.always_adapt:
         adapts = adapts & (h.weight_decay != 0)
@@ -31,8 +31,8 @@ def _trust_ratio(weight_squares: Any, update_squares: Any, h: Any, on: Any) -> A
     return torch.where(adapts, torch.clamp(ratio, h.min_trust_ratio, h.max_trust_ratio), 1.0)
 
 
-def _apply(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
-    size = rate(t[0], h, on) * _trust_ratio(t[1], t[2], h, on)
+def apply_trusted(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+    size = rate(t[0], h, on) * trust_ratio(t[1], t[2], h, on)
     return p - size * direction(p, state[0], state[1], t[0], h, on), ()
 
 
@@ -85,7 +85,7 @@ class LAMB(FusedOptimizer):
         for identities, rows, flags, sums in self._measured:
             numbers = self._settings.table(sums.device, sums.dtype)[rows]
             h = record_type(self._settings.names)(*numbers.unbind(1))
-            ratios.update(zip(identities, _trust_ratio(sums[:, 0], sums[:, 1], h, flags), strict=True))
+            ratios.update(zip(identities, trust_ratio(sums[:, 0], sums[:, 1], h, flags), strict=True))
         return {params[identity]: ratios[identity] for identity in sorted(ratios)}
 
     def _check(self, group: Group) -> None:
@@ -108,6 +108,6 @@ class LAMB(FusedOptimizer):
         super()._step()
 
     def _update(self, bucket: Bucket) -> None:
-        sums = bucket.measure(_advance_moments, 2, state=_MOMENTS, scalars=["step"])
-        bucket.update(_apply, state=_MOMENTS, scalars=["step"], sums=sums)
+        sums = bucket.measure(advance_moments, 2, state=_MOMENTS, scalars=["step"])
+        bucket.update(apply_trusted, state=_MOMENTS, scalars=["step"], sums=sums)
         self._measured.append((bucket.identities, bucket.rows, bucket.flags, sums))

@@ -24,7 +24,7 @@ def _average_norm(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[
     return average if on.max_norm else torch.sqrt(average), ()
 
 
-def _novograd(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def novograd_rule(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     norm, lr = t[1], h.lr
     if on.bias_correction:
         norm = norm * torch.sqrt(debias(t[0], h.log_beta2))
@@ -94,4 +94,4 @@ class NovoGrad(FusedOptimizer):
         sums = bucket.measure(absolute_gradient if largest else square_gradient, largest=largest)
         flags = Flags(max_norm=largest, init_zero=bucket.flags.init_zero)
         bucket.update(_average_norm, target="exp_avg_norm", grad="step", scalars=["step"], sums=sums, flags=flags)
-        bucket.update(_novograd, state=["exp_avg"], scalars=["step", "exp_avg_norm"])
+        bucket.update(novograd_rule, state=["exp_avg"], scalars=["step", "exp_avg_norm"])

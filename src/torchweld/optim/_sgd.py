@@ -12,7 +12,7 @@ from torchweld.optim._engine.settings import Group, Number
 from torchweld.optim._engine.state import Slot
 
 
-def _sgd(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def sgd_rule(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     if not on.decoupled_weight_decay:
         g = g + h.weight_decay * p
     if on.momentum:
@@ -74,4 +74,4 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         return {**numbers, "undamped": 1 - group["dampening"]}
 
     def _update(self, bucket: Bucket) -> None:
-        bucket.update(_sgd, state=["momentum_buffer"] if bucket.flags.momentum else [], scalars=["step"])
+        bucket.update(sgd_rule, state=["momentum_buffer"] if bucket.flags.momentum else [], scalars=["step"])

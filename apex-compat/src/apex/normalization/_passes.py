@@ -12,7 +12,7 @@ from torchweld._core.checks import check_float, check_operand
 from torchweld._core.library import dtype_of, refuse_double_backward
 from torchweld._core.precision import upcast
 from torchweld._ops.norm import reference
-from torchweld._ops.norm.autograd import _norm_backward, _norm_forward
+from torchweld._ops.norm.autograd import norm_backward, norm_forward
 
 Shape = int | Sequence[int]
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
@@ -46,7 +46,7 @@ def forward(
     """The output, and each row's mean and inverse deviation as `[rows, 2]`."""
     dims, dtype, eps = len(_checked(input, shape, weight, bias)), output_dtype(input, weight, mixed), float(eps)
     if use_kernels(input) and dtype != torch.float64:
-        out, _, statistics = _norm_forward(input, None, None, weight, bias, None, dims, eps, center, 0.0, dtype, None)
+        out, _, statistics = norm_forward(input, None, None, weight, bias, None, dims, eps, center, 0.0, dtype, None)
         return out, statistics.view(-1, 2)
     rows = upcast(input).reshape(math.prod(input.shape[:-dims]), math.prod(input.shape[-dims:]))
     mean = rows.mean(1) if center else rows.new_zeros(len(rows))
@@ -81,7 +81,7 @@ def backward(
     check_operand("the gradient", grad, saved.shape, saved)
     check_operand("the statistics", statistics, (rows, 2), saved)
     if use_kernels(saved) and dtype != torch.float64:
-        grads: Any = _norm_backward(
+        grads: Any = norm_backward(
             grad, None, saved, statistics.float(), weight, bias if from_output else None, None, len(features), center,
             0.0, bool(from_output), dtype, None, None, dtype_of(weight), dtype_of(bias),
         )  # fmt: skip

@@ -22,7 +22,7 @@ def _result(like: Tensor, tokens_first: bool, *copies: int) -> Tensor:
 
 
 @operator("attention")
-def _attention_forward(
+def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -42,7 +42,7 @@ def _attention_forward(
 
 
 @operator("attention")
-def _attention_backward(
+def attention_backward(
     together: bool,
     grad_out: Tensor,
     out: Tensor,
@@ -84,12 +84,12 @@ class Attention(Function):
         tensors = query, key, value, query_bounds, key_bounds, visible, seed
         ctx.options = tokens_first, scale, is_causal, p
         ctx.together = query_bounds is None and not torch.compiler.is_compiling() and query.shape == key.shape
-        out, statistics = _attention_forward(*tensors, tokens_first, scale, is_causal, p)
+        out, statistics = attention_forward(*tensors, tokens_first, scale, is_causal, p)
         ctx.save_for_backward(out, statistics, *tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("attention")
-        grads = _attention_backward(ctx.together, grad_out, *ctx.saved_tensors, *ctx.options)
+        grads = attention_backward(ctx.together, grad_out, *ctx.saved_tensors, *ctx.options)
         return *(grads[0].unbind() if ctx.together else grads), None, None, None, None, None, None, None, None

@@ -17,7 +17,7 @@ def _ordered_like(tensor: Tensor) -> Tensor:
 
 
 @operator("block_attention")
-def _block_attention_forward(
+def block_attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -39,7 +39,7 @@ def _block_attention_forward(
 
 
 @operator("block_attention")
-def _block_attention_backward(
+def block_attention_backward(
     grad_out: Tensor,
     out: Tensor,
     shifts: Tensor,
@@ -73,11 +73,11 @@ class BlockAttention(Function):
         options: tuple[int, float, bool, float],
     ) -> Tensor:
         tensors, ctx.options = (query, key, value, layout, masks, key_lengths, seed), options
-        out, shifts, shares = _block_attention_forward(*tensors, *options)
+        out, shifts, shares = block_attention_forward(*tensors, *options)
         ctx.save_for_backward(out, shifts, shares, *tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("block_sparse_attention")
-        return *_block_attention_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None
+        return *block_attention_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None

@@ -62,7 +62,7 @@ def block_sample(
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None, layout: BlockLayout, form: Form, sizes: Any) -> Tensor:
     features = layout.grid[1 if form.transposed else 0] * weight.shape[-1]
-    return block_product(input, weight, bias, layout.key, *form, features, *(0, 0, 0, *sizes)[-3:])
+    return block_product(input, weight, bias, layout._key, *form, features, *(0, 0, 0, *sizes)[-3:])
 
 
 class BlockProduct(Function):
@@ -88,7 +88,7 @@ class BlockProduct(Function):
         if ctx.needs_input_grad[1]:
             left, right = (input, grad_out) if transposed else (grad_out, input)
             grad_weight = block_sample(
-                left, right, layout.key, features_first, window, inverse, weight.shape[1], weight.shape[2],
+                left, right, layout._key, features_first, window, inverse, weight.shape[1], weight.shape[2],
                 weight.shape[-1], ctx.dtypes[0],
             )  # fmt: skip
         if ctx.needs_input_grad[2] and features_first:
@@ -105,7 +105,7 @@ class BlockScores(Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, layout: BlockLayout, size: int) -> Tensor:
         ctx.save_for_backward(left, right)
         ctx.layout = layout
-        return block_sample(left, right, layout.key, True, "", False, layout.blocks, 1, size, left.dtype)
+        return block_sample(left, right, layout._key, True, "", False, layout.blocks, 1, size, left.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -237,9 +237,9 @@ def multiplier(
     rows, processors = written[0].shape[2 if features_first else 1], multiprocessors(device)
     tile = tiling.product(block, out.itemsize, rows, len(out) * layout.grid[transposed], processors)
     tiles, options = len(out) * cdiv(rows, tile.rows), (device, transposed, tile.group, cdiv(tile.step, block))
-    strips = layout.derive(plan.strips, *options)
+    strips = layout._derive(plan.strips, *options)
     most = tiling.longest_piece(block, len(strips.entries), len(strips.rows), tiles, processors)
-    pieces, joins, slots = layout.derive(plan.pieces, *options, min(most, strips.longest))
+    pieces, joins, slots = layout._derive(plan.pieces, *options, min(most, strips.longest))
     partials = out.new_empty(len(out), slots, rows, tile.group * block, dtype=torch.float32) if slots else None
     weight, bias, count, cut = weight.contiguous(), dense(bias), len(pieces), len(joins)
     constants = {
@@ -290,7 +290,7 @@ def block_sample(
         return
     layout, block = find_layout(key), out.shape[-1]
     tile, (extents, geometry) = tiling.sample(block, left.itemsize), _geometry(left, right, spec, inverse)
-    bundles = layout.derive(plan.bundles, out.device, tile.depth)
+    bundles = layout._derive(plan.bundles, out.device, tile.depth)
     lefts, programs = _strided(left, features_first), len(bundles) * geometry["TAPS"]
     rows = lefts[0].shape[2 if features_first else 1]
     splits = tiling.splits(programs, multiprocessors(out.device)) if len(out) == 1 else 1

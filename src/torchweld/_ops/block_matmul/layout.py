@@ -40,10 +40,10 @@ class BlockLayout:
         blocks: How many are stored.
     """
 
-    key: str
     shape: tuple[int, ...]
     grid: tuple[int, int]
     blocks: int
+    _key: str
     _mask: Tensor
     _coordinates: Tensor
     _derived: dict[tuple[Any, ...], Any]
@@ -55,7 +55,7 @@ class BlockLayout:
             self = _LIVE[key] = super().__new__(cls)
             by_head = flags.reshape(-1, *flags.shape[-2:])
             (heads, height, width), (head, row, column) = by_head.shape, by_head.nonzero()
-            self.key, self.shape, self.grid, self.blocks = key, flags.shape, (heads * height, heads * width), len(row)
+            self._key, self.shape, self.grid, self.blocks = key, flags.shape, (heads * height, heads * width), len(row)
             with torch.inference_mode(False):
                 self._mask = torch.from_numpy(flags)
                 self._coordinates = torch.from_numpy(np.stack([head * height + row, head * width + column]))
@@ -77,9 +77,9 @@ class BlockLayout:
         """`[2, blocks]`: each stored block's row and column. Do not change it."""
         if torch.compiler.is_compiling():
             return self._coordinates.to(device)
-        return self.derive(_coordinates_on, torch.device(device))
+        return self._derive(_coordinates_on, torch.device(device))
 
-    def derive(self, make: Callable[..., _Derived], *options: Any) -> _Derived:
+    def _derive(self, make: Callable[..., _Derived], *options: Any) -> _Derived:
         """`make(self, *options)`, kept as long as the layout, since a captured graph goes on reading it."""
         key = (make, *options)
         if key not in self._derived:

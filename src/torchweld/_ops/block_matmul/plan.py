@@ -74,7 +74,7 @@ def strips(layout: BlockLayout, device: torch.device, transposed: bool, group: i
 
 def pieces(layout: BlockLayout, device: torch.device, transposed: bool, group: int, depth: int, most: int) -> Pieces:
     """Cuts strips into even pieces of at most `most` entries. The longest come first, so that none starts late."""
-    _, bounds, rows, _ = layout.derive(strips, device, transposed, group, depth)
+    _, bounds, rows, _ = layout._derive(strips, device, transposed, group, depth)
     steps = np.diff(bounds) // depth
     cuts = np.maximum(-(-steps // max(most // depth, 1)), 1)
     strip = np.repeat(np.arange(len(rows)), cuts)

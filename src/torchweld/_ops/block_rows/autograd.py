@@ -9,19 +9,19 @@ from torchweld._ops.block_matmul.layout import BlockLayout
 
 
 @operator("block_rows")
-def _block_softmax_forward(
+def block_softmax_forward(
     input: Tensor, masks: Tensor | None, key: str, scale: float, is_causal: bool, prefix: int
 ) -> Tensor:
     return input.new_empty(input.shape)
 
 
 @operator("block_rows")
-def _block_softmax_backward(grad_out: Tensor, probabilities: Tensor, key: str, scale: float) -> Tensor:
+def block_softmax_backward(grad_out: Tensor, probabilities: Tensor, key: str, scale: float) -> Tensor:
     return probabilities.new_empty(probabilities.shape)
 
 
 @operator("block_rows")
-def _block_normalize(
+def block_normalize(
     weight: Tensor, gain: Tensor | None, grad_out: Tensor | None, key: str, eps: float
 ) -> tuple[Tensor, Tensor | None]:
     """The normalised weight; or with `grad_out`, the gradients of the weight and the gain."""
@@ -39,7 +39,7 @@ class BlockSoftmax(Function):
     def forward(
         ctx: Any, input: Tensor, masks: Tensor | None, layout: BlockLayout, scale: float, is_causal: bool, prefix: int
     ) -> Tensor:
-        out = _block_softmax_forward(input, masks, layout.key, scale, is_causal, prefix)
+        out = block_softmax_forward(input, masks, layout._key, scale, is_causal, prefix)
         ctx.save_for_backward(out)
         ctx.layout, ctx.scale = layout, scale
         return out
@@ -47,7 +47,7 @@ class BlockSoftmax(Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("block_sparse_softmax")
-        grad = _block_softmax_backward(grad_out, ctx.saved_tensors[0], ctx.layout.key, ctx.scale)
+        grad = block_softmax_backward(grad_out, ctx.saved_tensors[0], ctx.layout._key, ctx.scale)
         return grad, None, None, None, None, None
 
 
@@ -56,10 +56,10 @@ class BlockWeightNorm(Function):
     def forward(ctx: Any, weight: Tensor, gain: Tensor | None, layout: BlockLayout, eps: float) -> Tensor:
         ctx.save_for_backward(weight, gain)
         ctx.layout, ctx.eps = layout, eps
-        return _block_normalize(weight, gain, None, layout.key, eps)[0]
+        return block_normalize(weight, gain, None, layout._key, eps)[0]
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("block_weight_norm")
         weight, gain = ctx.saved_tensors
-        return *_block_normalize(weight, gain, grad_out, ctx.layout.key, ctx.eps), None, None
+        return *block_normalize(weight, gain, grad_out, ctx.layout._key, ctx.eps), None, None

@@ -148,7 +148,7 @@ def _launch_softmax(
     programs = math.prod(out.shape[:-3]) * layout.grid[0] * block // _ROWS.value if out.numel() else 0
     _softmax(
         programs, out, *map(dense, tensors), layout.coordinates(out.device)[1] if is_causal else None,
-        layout.derive(plan.row_bounds, out.device), scale, prefix, layout.blocks, layout.grid[0], layout.shape[-2],
+        layout._derive(plan.row_bounds, out.device), scale, prefix, layout.blocks, layout.grid[0], layout.shape[-2],
         WIDTH=layout.shape[-1] if is_causal else None, BLOCK=block,
     )  # fmt: skip
 
@@ -172,7 +172,7 @@ def block_normalize(
     layout, block = find_layout(key), weight.shape[-1]
     _normalize(
         layout.grid[0] * block // _ROWS.value, *outputs, dense(weight), dense(gain), dense(grad_out),
-        layout.derive(plan.row_bounds, weight.device), eps, math.prod(weight.shape[1:-2]), layout.grid[0], BLOCK=block,
+        layout._derive(plan.row_bounds, weight.device), eps, math.prod(weight.shape[1:-2]), layout.grid[0], BLOCK=block,
     )  # fmt: skip
 
 

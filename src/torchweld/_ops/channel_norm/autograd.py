@@ -35,7 +35,7 @@ def channel_moments(
 
 
 @operator("channel_norm")
-def _channel_apply(
+def channel_apply(
     input: Tensor,
     residual: Tensor | None,
     keep: Tensor | None,
@@ -51,7 +51,7 @@ def _channel_apply(
 
 
 @operator("channel_norm")
-def _channel_reduce(
+def channel_reduce(
     grad_out: Tensor,
     out: Tensor | None,
     input: Tensor,
@@ -78,7 +78,7 @@ def _channel_reduce(
 
 
 @operator("channel_norm")
-def _channel_gradient(
+def channel_gradient(
     grad_out: Tensor,
     input: Tensor,
     weight: Tensor | None,
@@ -93,7 +93,7 @@ def _channel_gradient(
 
 
 @operator("channel_norm")
-def _channel_frozen_backward(
+def channel_frozen_backward(
     grad_out: Tensor,
     out: Tensor | None,
     keep: Tensor | None,
@@ -131,7 +131,7 @@ def norm_gradients(
     needs_means = needs_input and ctx.form.own_statistics
     grad_input = grad_weight = grad_bias = grad_means = None
     if out is not None or needs_weight or needs_bias or needs_means:
-        masked, grad_weight, grad_bias, grad_means = _channel_reduce(
+        masked, grad_weight, grad_bias, grad_means = channel_reduce(
             grad_out, out, input, weight, bias, mean, variance, eps, activation, needs_means,
             dtype_of(weight) if needs_weight else None, dtype_of(bias) if needs_bias else None,
         )  # fmt: skip
@@ -139,7 +139,7 @@ def norm_gradients(
     if grad_means is not None and over_ranks is not None:
         grad_means = over_ranks(grad_means)
     if needs_input:
-        grad_input = _channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
+        grad_input = channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
     return grad_input, grad_out if needs_residual else None, grad_weight, grad_bias
 
 
@@ -157,7 +157,7 @@ class ChannelNorm(Function):
         variance: Tensor | None,
         form: Form,
     ) -> Tensor:
-        out = _channel_apply(input, residual, None, weight, bias, mean, variance, *form[:3])
+        out = channel_apply(input, residual, None, weight, bias, mean, variance, *form[:3])
         # With no residual, backward finds the activation's slope from the input, which it reads anyway.
         needs_out = residual is not None and form.activation == "relu"
         ctx.save_for_backward(out if needs_out else None, input, weight, bias, mean, variance)
@@ -184,7 +184,7 @@ class FrozenNorm(Function):
         keep: Tensor | None,
         form: Form,
     ) -> Tensor:
-        out = _channel_apply(input, residual, keep, weight, bias, mean, variance, *form[:3])
+        out = channel_apply(input, residual, keep, weight, bias, mean, variance, *form[:3])
         rectified = form.activation == "relu"
         ctx.save_for_backward(out if rectified else None, None if rectified else keep, weight, variance)
         ctx.eps, ctx.bias_dtype = form.eps, dtype_of(bias)
@@ -199,7 +199,7 @@ class FrozenNorm(Function):
         wants_masked = (out is not None or keep is not None) and (needs_residual or (needs_input and not wants_scaled))
         scaled = masked = grad_bias = None
         if wants_scaled or wants_masked or needs_bias:
-            scaled, masked, grad_bias = _channel_frozen_backward(
+            scaled, masked, grad_bias = channel_frozen_backward(
                 gapless(grad_out) if out is None else grad_out, out, keep, weight, variance, ctx.eps,
                 wants_scaled, wants_masked, ctx.bias_dtype if needs_bias else None,
             )  # fmt: skip

@@ -8,7 +8,7 @@ from torchweld._core.library import Function, operator, refuse_double_backward
 
 
 @operator("concrete")
-def _concrete_gate(
+def concrete_gate(
     log_alpha: Tensor, grad_out: Tensor | None, seed: Tensor | None, sharpness: float, low: float, span: float
 ) -> Tensor:
     """The gate; or with `grad_out`, the gradient of `log_alpha`."""
@@ -20,10 +20,10 @@ class ConcreteGate(Function):
     def forward(ctx: Any, log_alpha: Tensor, seed: Tensor | None, sharpness: float, low: float, span: float) -> Tensor:
         ctx.save_for_backward(log_alpha, seed)
         ctx.shape = sharpness, low, span
-        return _concrete_gate(log_alpha, None, seed, sharpness, low, span)
+        return concrete_gate(log_alpha, None, seed, sharpness, low, span)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("concrete_gate")
         log_alpha, seed = ctx.saved_tensors
-        return _concrete_gate(log_alpha, grad_out, seed, *ctx.shape), None, None, None, None
+        return concrete_gate(log_alpha, grad_out, seed, *ctx.shape), None, None, None, None

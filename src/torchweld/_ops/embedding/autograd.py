@@ -23,7 +23,7 @@ class Route(NamedTuple):
 
 
 @operator("embedding")
-def _embedding_forward(
+def embedding_forward(
     weight: Tensor,
     ids: Tensor,
     offsets: Tensor | None,
@@ -48,7 +48,7 @@ def _embedding_forward(
 
 
 @operator("embedding")
-def _embedding_dense_gradient(
+def embedding_dense_gradient(
     rows: Tensor,
     values: Tensor,
     sources: Tensor | None,
@@ -61,7 +61,7 @@ def _embedding_dense_gradient(
 
 
 @operator("embedding")
-def _embedding_entries(
+def embedding_entries(
     rows: Tensor,
     values: Tensor,
     sources: Tensor | None,
@@ -76,7 +76,7 @@ def _embedding_entries(
 
 
 @operator("embedding")
-def _embedding_update(
+def embedding_update(
     rows: Tensor,
     values: Tensor,
     sources: Tensor | None,
@@ -106,7 +106,7 @@ def sparse_gradient(gradient: RowGradient, shape: torch.Size, dtype: torch.dtype
     if gaps or gradient.sources is not None or gradient.scales is not None:
         rows = rows.where(rows >= 0, filler)
         if use_kernels(values) and dtype != torch.float64:
-            values = _embedding_entries(gradient.rows, values, gradient.sources, gradient.scales, None, dtype, None)[0]
+            values = embedding_entries(gradient.rows, values, gradient.sources, gradient.scales, None, dtype, None)[0]
         else:
             values = gradient.entries()
     # A copy, since unscaling and clipping change a gradient in place.
@@ -132,7 +132,7 @@ class Lookup(Function):
         ctx.on_kernels = use_kernels(weight) and options.out_dtype != torch.float64
         if ctx.on_kernels:
             single = offsets is None and bool(ids.shape[0] == options.bags)
-            out, *trail = _embedding_forward(weight, ids, offsets, starts, scales, *options, single)
+            out, *trail = embedding_forward(weight, ids, offsets, starts, scales, *options, single)
         else:
             out, (*trail,) = reference.lookup(weight, ids, offsets, starts, scales, options)
         ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *trail)
@@ -146,20 +146,20 @@ class Lookup(Function):
         trail, route, wide = Trail(*parts), ctx.route, compute_dtype(ctx.dtype)
         grad_weight = grad_scales = grad_anchor = None
         if ctx.needs_input_grad[1] and ctx.on_kernels:
-            _, grad_scales = _embedding_entries(trail.rows, grad_out, trail.sources, None, weight, None, scales.dtype)
+            _, grad_scales = embedding_entries(trail.rows, grad_out, trail.sources, None, weight, None, scales.dtype)
         elif ctx.needs_input_grad[1]:
             products = RowGradient(trail.rows, grad_out, trail.sources).entries() * upcast(weight[trail.rows])
             grad_scales = products.sum(1).where(trail.rows >= 0, 0.0).to(scales.dtype)
         scales = _scales(trail, scales, route.by_frequency, wide)
         gradient = RowGradient(trail.rows, grad_out, trail.sources, scales, trail.winners)
         if route.updater is not None and ctx.on_kernels:
-            grad_anchor = _embedding_update(*gradient, grad_scales, route.updater)
+            grad_anchor = embedding_update(*gradient, grad_scales, route.updater)
         elif route.updater is not None:
             update_in_backward(route.updater, gradient)
         elif ctx.needs_input_grad[0] and route.sparse:
             grad_weight = sparse_gradient(gradient, ctx.shape, ctx.dtype, max(ctx.padding, 0), ctx.padding >= 0)
         elif ctx.needs_input_grad[0] and ctx.on_kernels:
-            grad_weight = _embedding_dense_gradient(*gradient, ctx.shape[0], ctx.dtype)
+            grad_weight = embedding_dense_gradient(*gradient, ctx.shape[0], ctx.dtype)
         elif ctx.needs_input_grad[0]:
             sums = grad_out.new_zeros(ctx.shape, dtype=wide)
             grad_weight = sums.index_add_(0, trail.rows.clamp(min=0), gradient.entries().to(wide)).to(ctx.dtype)

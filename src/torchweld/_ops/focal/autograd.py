@@ -9,7 +9,7 @@ from torchweld._core.library import Function, operator, refuse_double_backward
 
 
 @operator("focal")
-def _focal_forward(
+def focal_forward(
     inputs: Tensor,
     targets: Tensor,
     alpha: float,
@@ -31,7 +31,7 @@ def focal_sum_and_slopes(
 
 
 @operator("focal")
-def _focal_backward(
+def focal_backward(
     grad_out: Tensor,
     inputs: Tensor,
     targets: Tensor,
@@ -49,9 +49,9 @@ class FocalLoss(Function):
     def forward(ctx: Any, inputs: Tensor, targets: Tensor, options: Any, summed: bool, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(inputs, targets)
         ctx.options = alpha, gamma, smoothing, ignore_index, real_classes = options
-        return _focal_forward(inputs, targets, alpha, gamma, smoothing, ignore_index, real_classes, summed, dtype)
+        return focal_forward(inputs, targets, alpha, gamma, smoothing, ignore_index, real_classes, summed, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("focal loss")
-        return _focal_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None
+        return focal_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None

@@ -9,7 +9,7 @@ from torchweld._core.library import Function, allocate_like, operator
 
 
 @operator("index_mul")
-def _index_mul(
+def index_mul(
     table: Tensor | None, values: Tensor, others: Tensor | None, index: Tensor, rows: int
 ) -> tuple[Tensor | None, Tensor | None]:
     """`table[index] * values`, and `values * others` summed into `rows` rows by `index`: each if it has its operand."""
@@ -23,7 +23,7 @@ class Gather(Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, factors: Tensor, index: Tensor) -> Any:
         ctx.save_for_backward(table, factors, index)
-        return _index_mul(table, factors, None, index, table.shape[0])[0]
+        return index_mul(table, factors, None, index, table.shape[0])[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -33,7 +33,7 @@ class Gather(Function):
             grad_table = _Scatter.apply(grad, factors, index, rows) if needs_table else None
             return grad_table, Gather.apply(table, grad, index) if needs_factors else None, None
         wanted = table if needs_factors else None, grad, factors if needs_table else None
-        grad_factors, grad_table = _index_mul(*wanted, index, rows)
+        grad_factors, grad_table = index_mul(*wanted, index, rows)
         return grad_table, grad_factors, None
 
 
@@ -41,7 +41,7 @@ class _Scatter(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, others: Tensor, index: Tensor, rows: int) -> Any:
         ctx.save_for_backward(values, others, index)
-        return _index_mul(None, values, others, index, rows)[1]
+        return index_mul(None, values, others, index, rows)[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,7 +9,7 @@ from torchweld._ops.interaction.reference import output_width
 
 
 @operator("interaction")
-def _interaction_forward(features: Tensor, dense: Tensor | None, self_interaction: bool) -> Tensor:
+def interaction_forward(features: Tensor, dense: Tensor | None, self_interaction: bool) -> Tensor:
     batch, count, width = features.shape
     return features.new_empty(batch, output_width(count if dense is None else count + 1, width, self_interaction))
 
@@ -27,7 +27,7 @@ class Interaction(Function):
     def forward(ctx: Any, features: Tensor, dense: Tensor | None, self_interaction: bool) -> Tensor:
         ctx.save_for_backward(features, dense)
         ctx.self_interaction = self_interaction
-        return _interaction_forward(features, dense, self_interaction)
+        return interaction_forward(features, dense, self_interaction)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

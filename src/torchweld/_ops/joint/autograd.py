@@ -8,7 +8,7 @@ from torchweld._core.library import Function, operator, refuse_double_backward
 
 
 @operator("joint")
-def _joint_forward(
+def joint_forward(
     encoder: Tensor,
     decoder: Tensor,
     frames: Tensor,
@@ -24,7 +24,7 @@ def _joint_forward(
 
 
 @operator("joint")
-def _joint_backward(
+def joint_backward(
     grad_out: Tensor,
     encoder: Tensor,
     decoder: Tensor,
@@ -55,9 +55,9 @@ class Joint(Function):
     ) -> Tensor:
         ctx.save_for_backward(encoder, decoder, frames, columns, seed)
         ctx.options = activation, p
-        return _joint_forward(encoder, decoder, frames, columns, cells, seed, activation, p, padding)
+        return joint_forward(encoder, decoder, frames, columns, cells, seed, activation, p, padding)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("transducer joint")
-        return *_joint_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None, None
+        return *joint_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None, None

@@ -10,7 +10,7 @@ from torchweld._ops.transducer.autograd import allocate_lattices
 
 
 @operator("joint_loss")
-def _joint_rnnt_forward(
+def joint_rnnt_forward(
     encoder: Tensor,
     decoder: Tensor,
     weight: Tensor,
@@ -29,7 +29,7 @@ def _joint_rnnt_forward(
 
 
 @operator("joint_loss")
-def _joint_rnnt_backward(
+def joint_rnnt_backward(
     encoder: Tensor,
     decoder: Tensor,
     weight: Tensor,
@@ -76,7 +76,7 @@ class JointLoss(Function):
         options: Options,
     ) -> Tensor:
         tensors = encoder, decoder, weight, bias, cells, labels, frames, counts, seed
-        losses, scores, paths = _joint_rnnt_forward(*tensors, *options[:4])
+        losses, scores, paths = joint_rnnt_forward(*tensors, *options[:4])
         ctx.save_for_backward(scores, paths, *tensors)
         ctx.options = options
         return losses
@@ -86,4 +86,4 @@ class JointLoss(Function):
         refuse_double_backward("joint_rnnt_loss")
         (scores, paths, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
         arguments: list[Any] = [*tensors, *ctx.options, scores, paths, grad_losses, any(needs[:2]), *needs[2:4]]
-        return *_joint_rnnt_backward(*arguments), None, None, None, None, None, None
+        return *joint_rnnt_backward(*arguments), None, None, None, None, None, None

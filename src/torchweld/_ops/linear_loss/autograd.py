@@ -17,7 +17,7 @@ class Options(NamedTuple):
 
 
 @operator("linear_loss")
-def _linear_cross_entropy(
+def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
     linear_bias: Tensor | None,
@@ -64,11 +64,11 @@ class LinearCrossEntropy(Function):
         ctx.dtype, ctx.options, ctx.reduced = dtype, options, divisor is not None
         if divisor is None:
             ctx.save_for_backward(*tensors)
-            return _linear_cross_entropy(*tensors, None, dtype, None, None, None, *options)[0]
+            return linear_cross_entropy(*tensors, None, dtype, None, None, None, *options)[0]
         # fp16 could not hold the gradients before the loss scale arrives.
         kept = [torch.float32 if wanted == torch.float16 else wanted for wanted in ctx.dtypes]
         upstream = torch.where(divisor == 0, 0.0, 1 / divisor).expand(input.shape[0])
-        losses, *grads = _linear_cross_entropy(*tensors, upstream, dtype, kept[0], kept[1], kept[2], *options)
+        losses, *grads = linear_cross_entropy(*tensors, upstream, dtype, kept[0], kept[1], kept[2], *options)
         ctx.save_for_backward(*grads)
         return losses.sum() / divisor
 
@@ -82,7 +82,7 @@ class LinearCrossEntropy(Function):
             ]
         else:
             arguments: list[Any] = [*ctx.saved_tensors, grad_loss, ctx.dtype, *ctx.dtypes, *ctx.options]
-            _, *grads = _linear_cross_entropy(*arguments)
+            _, *grads = linear_cross_entropy(*arguments)
         return *grads, None, None, None, None, None, None
 
 

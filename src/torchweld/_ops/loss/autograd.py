@@ -24,7 +24,7 @@ def cross_entropy_forward(
 
 
 @operator("loss")
-def _cross_entropy_backward(
+def cross_entropy_backward(
     grad_losses: Tensor,
     statistics: Tensor,
     logits: Tensor,
@@ -61,5 +61,5 @@ class CrossEntropy(Function):
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor, _grad_shares: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("cross_entropy")
-        grad = _cross_entropy_backward(grad_losses, *ctx.saved_tensors, *ctx.options)
+        grad = cross_entropy_backward(grad_losses, *ctx.saved_tensors, *ctx.options)
         return grad, None, None, None, None, None, None

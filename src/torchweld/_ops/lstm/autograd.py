@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
 
 @operator("lstm")
-def _lstm_forward(
+def lstm_forward(
     projected: Tensor,
     hidden: Tensor,
     cell: Tensor,
@@ -43,7 +43,7 @@ def _lstm_forward(
 
 
 @operator("lstm")
-def _lstm_backward(
+def lstm_backward(
     grad_hiddens: Tensor,
     grad_cell: Tensor,
     cells: Tensor,
@@ -61,12 +61,12 @@ def _lstm_backward(
 
 
 @operator("lstm")
-def _lstm_gates_forward(gates: Tensor, cell: Tensor, bias: Tensor | None, forget_bias: float) -> tuple[Tensor, Tensor]:
+def lstm_gates_forward(gates: Tensor, cell: Tensor, bias: Tensor | None, forget_bias: float) -> tuple[Tensor, Tensor]:
     return gates.new_empty(cell.shape), cell.new_empty(cell.shape)
 
 
 @operator("lstm")
-def _lstm_gates_backward(
+def lstm_gates_backward(
     grad_hidden: Tensor, grad_cell: Tensor, gates: Tensor, cell: Tensor, bias: Tensor | None, forget_bias: float
 ) -> tuple[Tensor, Tensor]:
     return gates.new_empty(gates.shape), cell.new_empty(cell.shape)
@@ -89,8 +89,8 @@ class Recurrence(Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.layout, ctx.form, ctx.weight_dtype = layout, form, weight.dtype
         hidden, weight = cast(hidden, projected.dtype), cast(weight, projected.dtype)
-        key = "" if layout is None else layout.key
-        hiddens, cells, saved, scales = _lstm_forward(projected, hidden, cell, weight, gain, bias, key, *form)
+        key = "" if layout is None else layout._key
+        hiddens, cells, saved, scales = lstm_forward(projected, hidden, cell, weight, gain, bias, key, *form)
         ctx.save_for_backward(hidden, hiddens, cells, saved, scales, weight, gain, bias)
         return hiddens, cells[-1 if form.for_backward else projected.shape[0] % 2].to(projected.dtype, copy=True)
 
@@ -98,8 +98,8 @@ class Recurrence(Function):
     def backward(ctx: Any, grad_hiddens: Tensor, grad_last_cell: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("LSTM")
         hidden, hiddens, cells, saved, scales, weight, gain, bias = ctx.saved_tensors
-        key, width, needs = "" if ctx.layout is None else ctx.layout.key, hidden.shape[1], ctx.needs_input_grad
-        grad_sums, grad_cell, grad_gain, grad_bias = _lstm_backward(
+        key, width, needs = "" if ctx.layout is None else ctx.layout._key, hidden.shape[1], ctx.needs_input_grad
+        grad_sums, grad_cell, grad_gain, grad_bias = lstm_backward(
             grad_hiddens, grad_last_cell, cells, saved, scales, weight, gain, bias, key, ctx.form.forget_bias
         )
         grad_sums, grad_hidden, grad_weight = grad_sums[:-1], None, None
@@ -126,12 +126,12 @@ class Gates(Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(gates, cell, bias)
         ctx.forget_bias, ctx.bias_dtype = forget_bias, dtype_of(bias)
-        return _lstm_gates_forward(gates, cell, bias, forget_bias)
+        return lstm_gates_forward(gates, cell, bias, forget_bias)
 
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor, grad_cell: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("lstm_gates")
         gates, cell, bias = ctx.saved_tensors
-        grad_gates, grad_last_cell = _lstm_gates_backward(grad_hidden, grad_cell, gates, cell, bias, ctx.forget_bias)
+        grad_gates, grad_last_cell = lstm_gates_backward(grad_hidden, grad_cell, gates, cell, bias, ctx.forget_bias)
         grad_bias = column_sums(grad_gates, ctx.bias_dtype) if ctx.needs_input_grad[2] else None
         return grad_gates, grad_last_cell, grad_bias, None

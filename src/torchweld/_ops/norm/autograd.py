@@ -22,7 +22,7 @@ class Form(NamedTuple):
 
 
 @operator("norm")
-def _norm_forward(
+def norm_forward(
     input: Tensor,
     input_bias: Tensor | None,
     residual: Tensor | None,
@@ -43,7 +43,7 @@ def _norm_forward(
 
 
 @operator("norm")
-def _norm_backward(
+def norm_backward(
     grad_out: Tensor,
     grad_sum: Tensor | None,
     saved: Tensor,
@@ -86,7 +86,7 @@ class Norm(Function):
         seed: Tensor | None,
         form: Form,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        out, total, statistics = _norm_forward(
+        out, total, statistics = norm_forward(
             input, input_bias, residual, weight, bias, seed, form.dims, form.eps, form.center, form.p, form.out_dtype,
             form.sum_dtype if residual is not None and (form.return_sum or not form.memory_efficient) else None,
         )  # fmt: skip
@@ -106,7 +106,7 @@ class Norm(Function):
         form: Form = ctx.form
         saved, statistics, weight, bias, seed = ctx.saved_tensors
         dtypes = [dtype if ctx.needs_input_grad[index] else None for index, dtype in enumerate(ctx.dtypes)]
-        grads = _norm_backward(
+        grads = norm_backward(
             grad_out, grad_sum, saved, statistics, weight, bias, seed,
             form.dims, form.center, form.p, form.memory_efficient, *dtypes,
         )  # fmt: skip

@@ -10,7 +10,7 @@ from torchweld._ops.rotary.reference import quarter_turn
 
 
 @operator("rotary")
-def _rotate(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool) -> Tensor:
+def rotate(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool) -> Tensor:
     """The output keeps the input's order in memory, so attention gets the layout that it would without us."""
     out = torch.empty_like(input)
     return out if out.stride(-1) == 1 else input.new_empty(input.shape)
@@ -22,13 +22,13 @@ class Rotary(Function):
         learned = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
         ctx.save_for_backward(input if learned else None, cos, sin)
         ctx.interleaved = interleaved
-        return _rotate(input, cos, sin, interleaved, False)
+        return rotate(input, cos, sin, interleaved, False)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("rotary")
         input, cos, sin = ctx.saved_tensors
-        grad_input = _rotate(grad_out, cos, sin, ctx.interleaved, True) if ctx.needs_input_grad[0] else None
+        grad_input = rotate(grad_out, cos, sin, ctx.interleaved, True) if ctx.needs_input_grad[0] else None
         if input is None:
             return grad_input, None, None, None
         turned, slope = (tensor[..., : cos.shape[-1]].float() for tensor in (input, grad_out))

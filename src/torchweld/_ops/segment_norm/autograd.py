@@ -9,7 +9,7 @@ from torchweld._core.library import Function, dtype_of, operator, refuse_double_
 
 
 @operator("segment_norm")
-def _segment_norm_forward(
+def segment_norm_forward(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, first: bool, segments: int, eps: float, relu: bool
 ) -> tuple[Tensor, Tensor]:
     """The output, and each segment's mean, in two parts, and inverse deviation."""
@@ -17,7 +17,7 @@ def _segment_norm_forward(
 
 
 @operator("segment_norm")
-def _segment_norm_backward(
+def segment_norm_backward(
     grad_out: Tensor,
     input: Tensor,
     weight: Tensor | None,
@@ -38,7 +38,7 @@ class SegmentNorm(Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, options: tuple[bool, int, float, bool]
     ) -> Tensor:
-        out, statistics = _segment_norm_forward(input, weight, bias, *options)
+        out, statistics = segment_norm_forward(input, weight, bias, *options)
         ctx.save_for_backward(input, weight, bias, statistics)
         ctx.options = options
         return out
@@ -46,5 +46,5 @@ class SegmentNorm(Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("segment_layer_norm")
-        grads = _segment_norm_backward(grad_out, *ctx.saved_tensors, *ctx.options)
+        grads = segment_norm_backward(grad_out, *ctx.saved_tensors, *ctx.options)
         return *(grad if ctx.needs_input_grad[index] else None for index, grad in enumerate(grads)), None

@@ -8,7 +8,7 @@ from torchweld._core.library import Function, allocate_like, operator, refuse_do
 
 
 @operator("softmax")
-def _softmax_forward(
+def softmax_forward(
     input: Tensor, mask: Tensor | None, seed: Tensor | None, scale: float, is_causal: bool, p: float
 ) -> tuple[Tensor, Tensor | None]:
     """The probabilities, and with a seed the same after dropout."""
@@ -16,7 +16,7 @@ def _softmax_forward(
 
 
 @operator("softmax")
-def _softmax_backward(grad_out: Tensor, probabilities: Tensor, seed: Tensor | None, scale: float, p: float) -> Tensor:
+def softmax_backward(grad_out: Tensor, probabilities: Tensor, seed: Tensor | None, scale: float, p: float) -> Tensor:
     return probabilities.new_empty(probabilities.shape)
 
 
@@ -25,7 +25,7 @@ class MaskedSoftmaxFunction(Function):
     def forward(
         ctx: Any, input: Tensor, mask: Tensor | None, seed: Tensor | None, scale: float, is_causal: bool, p: float
     ) -> Tensor:
-        probabilities, dropped = _softmax_forward(input, mask, seed, scale, is_causal, p)
+        probabilities, dropped = softmax_forward(input, mask, seed, scale, is_causal, p)
         ctx.save_for_backward(probabilities, seed)
         ctx.scale, ctx.p = scale, p
         return probabilities if dropped is None else dropped
@@ -36,7 +36,7 @@ class MaskedSoftmaxFunction(Function):
         probabilities, seed = ctx.saved_tensors
         # Autograd sums the mask's gradient over the dimensions that it was broadcast along.
         grad_input, grad_mask = (
-            _softmax_backward(grad_out, probabilities, seed, scale, ctx.p) if ctx.needs_input_grad[index] else None
+            softmax_backward(grad_out, probabilities, seed, scale, ctx.p) if ctx.needs_input_grad[index] else None
             for index, scale in enumerate((ctx.scale, 1.0))
         )
         return grad_input, grad_mask, None, None, None, None

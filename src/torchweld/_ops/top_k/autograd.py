@@ -6,11 +6,11 @@ from torch import Tensor
 
 from torchweld._core.library import Function, operator, refuse_double_backward
 from torchweld._ops.pointwise.autograd import pointwise_backward
-from torchweld._ops.softmax.autograd import _softmax_backward
+from torchweld._ops.softmax.autograd import softmax_backward
 
 
 @operator("top_k")
-def _keep_largest(input: Tensor, mode: str, k: int, factor: float) -> Tensor:
+def keep_largest(input: Tensor, mode: str, k: int, factor: float) -> Tensor:
     """`mode` is "softmax", with a scale as `factor`; "rectified" or "rebased"; or "deviation", with a count of them."""
     return input.new_empty(input.shape)
 
@@ -18,7 +18,7 @@ def _keep_largest(input: Tensor, mode: str, k: int, factor: float) -> Tensor:
 class KeepLargest(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, mode: str, k: int, factor: float) -> Tensor:
-        out = _keep_largest(input, mode, k, factor)
+        out = keep_largest(input, mode, k, factor)
         ctx.save_for_backward(out)
         ctx.mode, ctx.factor = mode, factor
         return out
@@ -28,5 +28,5 @@ class KeepLargest(Function):
         refuse_double_backward("top-k and sparse ReLU")
         (out,) = ctx.saved_tensors
         if ctx.mode == "softmax":
-            return _softmax_backward(grad_out, out, None, ctx.factor, 0.0), None, None, None
+            return softmax_backward(grad_out, out, None, ctx.factor, 0.0), None, None, None
         return pointwise_backward(grad_out, out, None, None, "relu", 0.0, out.dtype, None, None)[0], None, None, None

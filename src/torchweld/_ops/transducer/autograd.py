@@ -23,7 +23,7 @@ def allocate_lattices(labels: Tensor, length: int) -> tuple[Tensor, Tensor, Tens
 
 
 @operator("transducer")
-def _rnnt_forward(
+def rnnt_forward(
     logits: Tensor,
     cells: Tensor | None,
     labels: Tensor,
@@ -37,7 +37,7 @@ def _rnnt_forward(
 
 
 @operator("transducer")
-def _rnnt_backward(
+def rnnt_backward(
     grad_losses: Tensor,
     scores: Tensor,
     paths: Tensor,
@@ -67,7 +67,7 @@ class TransducerLoss(Function):
         options: Options,
     ) -> Tensor:
         tensors = logits, cells, labels, frames, counts
-        losses, scores, paths = _rnnt_forward(*tensors, length, options.blank, options.normalize)
+        losses, scores, paths = rnnt_forward(*tensors, length, options.blank, options.normalize)
         ctx.save_for_backward(scores, paths, *tensors)
         ctx.options = options
         return losses
@@ -75,4 +75,4 @@ class TransducerLoss(Function):
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("transducer loss")
-        return _rnnt_backward(grad_losses, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None
+        return rnnt_backward(grad_losses, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None

@@ -20,7 +20,7 @@ def places(rows: Sequence[int], identities: Sequence[int], device: torch.device)
     return rows, identities
 
 
-def _truncate(x: Tensor, carry: Tensor | int, dtype: torch.dtype) -> Tensor:
+def truncate(x: Tensor, carry: Tensor | int, dtype: torch.dtype) -> Tensor:
     """Adds `carry` / 65536 of the last place to the magnitude, and cuts off the rest."""
     if dtype == torch.bfloat16:
         cut = ((x.view(torch.int32) + carry) & -65536).view(torch.float32)
@@ -33,7 +33,7 @@ def _truncate(x: Tensor, carry: Tensor | int, dtype: torch.dtype) -> Tensor:
 def round_to(x: Tensor, dtype: torch.dtype, seed: Tensor | None, stream: int) -> Tensor:
     if seed is None or dtype.itemsize != 2:
         return x.to(dtype)
-    return _truncate(x.float(), random_bits(seed, 1, x.numel(), stream).int().reshape(x.shape), dtype)
+    return truncate(x.float(), random_bits(seed, 1, x.numel(), stream).int().reshape(x.shape), dtype)
 
 
 def join_weight(weight: Tensor, low_bits: Tensor | None, precision: str | None) -> Tensor:
@@ -85,7 +85,7 @@ def _visit(sweep: Sweep, index: int) -> Tensor | None:
     elif flags.precision == "master":
         writes += [(weight, result.to(weight.dtype)), (low_bits, result)]
     else:
-        writes += [(weight, _truncate(result, 0x8000, weight.dtype)), (low_bits, result.view(torch.int32).short())]
+        writes += [(weight, truncate(result, 0x8000, weight.dtype)), (low_bits, result.view(torch.int32).short())]
     for destination, values in writes:
         destination.copy_(values if sweep.skip is None else torch.where(sweep.skip != 0, destination, values))
     return totals if totals is None or sweep.skip is None else torch.where(sweep.skip != 0, 0.0, totals)

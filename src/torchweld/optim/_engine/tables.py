@@ -15,7 +15,7 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _upload(values: np.ndarray, device: torch.device) -> Tensor:
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
     source = torch.from_numpy(values)
     if device.type == "cpu":
         return source
@@ -27,8 +27,8 @@ def _upload(values: np.ndarray, device: torch.device) -> Tensor:
 
 def _build(values: tuple[int, ...], repeats: bool, device: torch.device, _stream: int | None) -> Tensor:
     if repeats:
-        return _upload(np.repeat(np.arange(len(values), dtype=np.int32), values), device)
-    return _upload(np.array(values, dtype=np.int64), device)
+        return upload(np.repeat(np.arange(len(values), dtype=np.int32), values), device)
+    return upload(np.array(values, dtype=np.int64), device)
 
 
 # The allocator hands gradients the same few addresses step after step, so tables are looked up by their content.

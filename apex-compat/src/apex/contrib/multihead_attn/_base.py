@@ -13,7 +13,7 @@ from torchweld._core.checks import check_choice, check_probability
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.dense.steps import project_heads
 from torchweld._ops.norm.api import normalize
-from torchweld._transformer.attention import _context, check_input
+from torchweld._transformer.attention import check_input, context_of
 from torchweld._transformer.masks import check_masks, merge_masks
 from torchweld.functional import dropout_add, linear
 
@@ -106,7 +106,7 @@ class Attention(torch.nn.Module):
         attn_mask = hiding(attn_mask)
         check_masks(attn_mask, padding, len(q), self.num_heads, q.shape[2], k.shape[2], q.device)
         mask = merge_masks(attn_mask, padding, False, q, k.shape[2])
-        context = _context(q, k, v, mask, p, False).permute(2, 0, 1, 3).flatten(2)
+        context = context_of(q, k, v, mask, p, False).permute(2, 0, 1, 3).flatten(2)
         if self.include_norm_add:
             return dropout_add(linear(context, self.out_proj_weight), residual, p, bias=self.out_proj_bias), None
         return linear(context, self.out_proj_weight, self.out_proj_bias), None

@@ -162,7 +162,7 @@ class ShardedOptimizer(Optimizer):
         precision = self._inner.defaults["precision"] if param.itemsize == 2 else None
         if precision == "remainder":
             weight = weight.float()
-            high = reference._truncate(weight, 0x8000, torch.bfloat16)
+            high = reference.truncate(weight, 0x8000, torch.bfloat16)
             return entry | {"param": high, "remainder": weight.view(torch.int32).short()}
         return entry | {"param": weight} | ({"master": weight.float()} if precision else {})
 
