@@ -89,7 +89,10 @@ def test_group_norm_of_a_large_batch_with_many_channels():
 
 def test_channel_affine(backend, poison):
     input, weight, bias = randn(3, 7, 5, grad=True), randn(7, grad=True), randn(7, grad=True)
-    outs = functional.channel_affine(input, weight, bias, "relu"), (input * weight[:, None] + bias[:, None]).relu()
+    outs = (
+        functional.channel_affine(input, weight, bias, activation="relu"),
+        (input * weight[:, None] + bias[:, None]).relu(),
+    )
     torch.testing.assert_close(*(with_gradients(out, input, weight, bias) for out in outs))
 
 
@@ -99,7 +102,10 @@ def test_channel_affine(backend, poison):
         (lambda norm: norm(randn(1, 4, 1, 1)), "more than 1 value per channel"),
         (lambda norm: norm(randn(2, 4, 3)), "4D input"),
         (lambda norm: norm(randn(2, 5, 3, 3)), r"running_mean must have shape \(5,\)"),
-        (lambda norm: norm(randn(2, 4, 3, 3), randn(2, 4, 3, 3, dtype=HALF)), "residual must be torch.float32"),
+        (
+            lambda norm: norm(randn(2, 4, 3, 3), residual=randn(2, 4, 3, 3, dtype=HALF)),
+            "residual must be torch.float32",
+        ),
         (lambda _: functional.batch_norm(randn(2, 4), None, None), "must both be given"),
         (lambda _: functional.group_norm(randn(2, 4, 3), 3), "must divide the 4 channels"),
         (lambda _: functional.group_norm(randn(4), 1), r"\[batch, channels, ...\]"),

@@ -154,10 +154,10 @@ def test_a_table_past_two_to_the_31_weights():
 @pytest.mark.parametrize(("count", "width", "itself"), [(1, 3, False), (4, 20, True), (70, 8, True)])
 def test_the_interaction_lists_each_pair_once(count, width, itself, backend, poison):
     features, dense = randn(2, count, width, grad=True), randn(2, width, grad=True)
-    vectors, layer = torch.cat([dense[:, None], features], 1).double(), nn.DotInteraction(itself)
+    vectors, layer = torch.cat([dense[:, None], features], 1).double(), nn.DotInteraction(self_interaction=itself)
     high, low = zip(*((i, j) for i, j in itertools.product(range(count + 1), repeat=2) if j < i + itself), strict=True)
     expected = torch.cat([dense, (vectors[:, list(high)] * vectors[:, list(low)]).sum(2).float()], 1)
     expected = F.pad(expected, (0, -expected.shape[1] % 8))
-    results = (with_gradients(out, features, dense) for out in (layer(features, dense), expected))
+    results = (with_gradients(out, features, dense) for out in (layer(features, dense=dense), expected))
     torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
     assert layer.out_features(count + 1, width) == expected.shape[1]

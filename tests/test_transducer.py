@@ -106,7 +106,7 @@ def test_a_packed_joint_is_the_padded_one_without_its_padding(activation, backen
     encoder[:, 4], decoder[2, 1:] = torch.nan, torch.nan
     states, joint, results = (
         (encoder.requires_grad_(), decoder.requires_grad_()),
-        nn.TransducerJoint(activation, 0.3),
+        nn.TransducerJoint(activation=activation, dropout=0.3),
         [],
     )
     for rows in (None, 25):

@@ -27,7 +27,7 @@ def _lengths(sizes: Sizes, batch: int, longest: int) -> Tensor:
 def joint(sizes: Sizes) -> Pair:
     f, g, grad = sizes.random(32, 256, 512), sizes.random(32, 96, 512), sizes.random(32, 256, 96, 512)
     lengths = [_lengths(sizes, *states.shape[:2]) for states in (f, g)]
-    adapter, native = TransducerJoint(relu=True), nn.TransducerJoint("relu")
+    adapter, native = TransducerJoint(relu=True), nn.TransducerJoint(activation="relu")
     return both_ways(lambda *x: adapter(*x, *lengths), (f, g), grad), both_ways(
         lambda *x: native(*x, *lengths), (f, g), grad
     )

@@ -9,7 +9,7 @@ from torchweld._ops.block_matmul.api import (
     block_sparse_matmul,
     block_sparse_scores,
 )
-from torchweld._ops.block_rows.api import block_sparse_softmax, block_weight_norm
+from torchweld._ops.block_rows.api import block_sparse_softmax, block_sparse_weight_norm
 from torchweld._ops.channel_norm.api import batch_norm, channel_affine, group_norm
 from torchweld._ops.concrete.api import concrete_gate
 from torchweld._ops.conv.api import conv1d, conv2d, conv3d
@@ -28,13 +28,20 @@ from torchweld._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rm
 from torchweld._ops.pointwise.api import bias_activation, dropout, dropout_add
 from torchweld._ops.rotary.api import rotary, rotary_2d
 from torchweld._ops.segment_norm.api import segment_layer_norm
-from torchweld._ops.small_float.api import FloatFormat, filter_gradient, overflow_statistics, quantize
+from torchweld._ops.small_float.api import (
+    FloatFormat,
+    OverflowStatistics,
+    filter_gradient,
+    overflow_statistics,
+    quantize,
+)
 from torchweld._ops.softmax.api import masked_softmax
 from torchweld._ops.top_k.api import rectified_top_k, sparse_relu, top_k_softmax
 from torchweld._ops.transducer.api import rnnt_loss
 
 __all__ = [
     "FloatFormat",
+    "OverflowStatistics",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
@@ -46,7 +53,7 @@ __all__ = [
     "block_sparse_matmul",
     "block_sparse_scores",
     "block_sparse_softmax",
-    "block_weight_norm",
+    "block_sparse_weight_norm",
     "channel_affine",
     "concrete_gate",
     "conv1d",

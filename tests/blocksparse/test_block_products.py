@@ -80,7 +80,7 @@ def test_weight_norm(taps, backend):
         return matrix * gain[:, None] / matrix.square().sum(1, keepdim=True).clamp(min=1e-12).sqrt()
 
     def ours(weight, gain):
-        return matrix_of(functional.block_weight_norm(weight, layout, gain), IRREGULAR).flatten(1)
+        return matrix_of(functional.block_sparse_weight_norm(weight, layout, gain), IRREGULAR).flatten(1)
 
     assert_agrees(ours, exact, randn(4, *taps, 16, 16, grad=True), randn(48, grad=True))
 
@@ -167,6 +167,14 @@ def test_edge_bias_goes_by_the_taps_that_read_padding(transposed, arrange, backe
         return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, arrange(input))
 
     assert_agrees(ours, exact, randn(3, 2, *kinds.shape, grad=True), randn(8, 2, grad=True), randn(8, 2, grad=True))
+
+
+def test_edge_bias_may_be_built_on_the_meta_device():
+    layer, late = (nn.ConvEdgeBias(2, (4, 5), 3, padding=1, device=device) for device in (DEVICE, "meta"))
+    torch.nn.init.normal_(layer.bias)
+    late.to_empty(device=DEVICE).load_state_dict(layer.state_dict())
+    input = randn(1, 2, 4, 5)
+    assert_same(late(input), layer(input))
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_halos_and_their_gradients(group, method):
         upstreams = [torch.randn_like(window) for window in windows]
         torch.autograd.backward(windows, upstreams)
         part = channels_last(image.detach().split(rows, dim)[rank]).requires_grad_()
-        out = exchange(part, halo, dim, sizes)
+        out = exchange(part, halo, dim, sizes=sizes)
         out.backward(upstreams[rank])
         assert_same(out, windows[rank])
         assert_close(part.grad, image.grad.split(rows, dim)[rank])
@@ -63,7 +63,7 @@ def test_bottleneck_equals_one_process(group, options):
         expected = plain(image)
         upstream, out_rows = torch.randn_like(expected), ours.output_heights(rows)
         part = image.detach().split(rows, 2)[rank].requires_grad_()
-        out = ours(part, rows if given else None)
+        out = ours(part, heights=rows if given else None)
         image_grad, *grads = torch.autograd.grad(expected, [image, *plain.parameters()], upstream)
         part_grad, *own_grads = torch.autograd.grad(out, [part, *ours.parameters()], upstream.split(out_rows, 2)[rank])
         assert_close([out, part_grad], [expected.split(out_rows, 2)[rank], image_grad.split(rows, 2)[rank]])
@@ -74,13 +74,13 @@ def test_bottleneck_equals_one_process(group, options):
 def test_bad_input(group):
     exchange, part = HaloExchange(group), randn(1, 4, 1, 3)
     for arguments, message in [
-        ((2,), "fewer than the halo"),
-        ((-1,), "negative"),
-        ((1, 4), "dim"),
-        ((1, 2, [2, 2]), "sizes must"),
+        ({"halo": 2}, "fewer than the halo"),
+        ({"halo": -1}, "negative"),
+        ({"dim": 4}, "dim"),
+        ({"sizes": [2, 2]}, "sizes must"),
     ]:
         with pytest.raises(ValueError, match=message):
-            exchange(part, *arguments)
+            exchange(part, **arguments)
     with pytest.raises(ValueError, match="needs GPU tensors"):
         HaloExchange(group, "peer")(part.cpu())
     if place(group)[0] == 0:

@@ -35,7 +35,7 @@ def test_batch_norm_equals_one_process(group, axis, fused):
     expected = (plain(wholes[0]) + wholes[1]).relu() if fused else plain(wholes[0])
     expected.backward(upstream)
     with Traffic(group) as traffic:
-        out = ours(*parts[: 1 + fused])
+        out = ours(parts[0], residual=parts[1] if fused else None)
         out.backward(upstream[own].float())
     assert traffic.names == ["all_gather", "all_reduce"] * (place(group)[1] > 1)
     assert_close(out, expected[own].float())

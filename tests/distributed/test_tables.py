@@ -16,7 +16,9 @@ ROWS = [5, 9, 2]  # Four ranks leave one with no table.
 
 def twins(group, placement=None, **options):
     plain = nn.EmbeddingTables(ROWS, 3, device=DEVICE, hash_ids=True, **options)
-    ours = ShardedEmbeddingTables(ROWS, 3, group=group, placement=placement, device=DEVICE, hash_ids=True, **options)
+    ours = ShardedEmbeddingTables(
+        ROWS, 3, process_group=group, placement=placement, device=DEVICE, hash_ids=True, **options
+    )
     ours.load_state_dict(plain.state_dict())
     torch.manual_seed(1)  # Each rank has drawn another count of weights.
     return ours, plain
@@ -88,7 +90,7 @@ def test_an_overflow_in_one_table_lowers_every_ranks_scale(group):
 @on_ranks()
 def test_bytes_sent_and_held(group):
     ranks, tables, batch, width = place(group)[1], 12, 5, 4
-    ours = ShardedEmbeddingTables([7] * tables, width, group=group, device=DEVICE)
+    ours = ShardedEmbeddingTables([7] * tables, width, process_group=group, device=DEVICE)
     with Traffic(group) as traffic:
         ours(torch.zeros(batch, tables, dtype=torch.int64, device=DEVICE), batch_sizes=[batch] * ranks).sum().backward()
     assert traffic.names == ["all_to_all"] * 3
@@ -104,7 +106,7 @@ def test_placement_balances_rows_within_equal_counts():
 @on_ranks(2)
 def test_bad_input(group):
     with pytest.raises(ValueError, match="placement"):
-        ShardedEmbeddingTables(ROWS, 3, group=group, placement=[0, 1, 2])
+        ShardedEmbeddingTables(ROWS, 3, process_group=group, placement=[0, 1, 2])
     ours, ids = twins(group)[0], torch.zeros(2, 3, dtype=torch.int64, device=DEVICE)
     with pytest.raises(ValueError, match=r"\[batch, 3\]"):
         ours(ids[:, :2])

@@ -76,20 +76,20 @@ class HaloExchange(torch.nn.Module):
         method: "send" to neighbours, "all_gather", or "peer" through the GPU memory of one machine.
     """
 
-    def __init__(self, group: Group = None, method: str = "send") -> None:
+    def __init__(self, process_group: Group = None, method: str = "send") -> None:
         check_choice("method", method, TRANSPORTS)
         super().__init__()
-        self.group, self.method, self._transport = group, method, TRANSPORTS[method](group)
+        self.process_group, self.method, self._transport = process_group, method, TRANSPORTS[method](process_group)
 
     def forward(
-        self, input: Tensor, halo: int | tuple[int, int] = 1, dim: int = 2, sizes: Sequence[int] | None = None
+        self, input: Tensor, halo: int | tuple[int, int] = 1, dim: int = 2, *, sizes: Sequence[int] | None = None
     ) -> Tensor:
         """`input` with `halo` more rows on each side, or `(before, after)` more.
 
         Args:
             sizes: Every rank's rows. It is needed only where some rank has fewer rows than the halo.
         """
-        _, ranks = place_in(self.group)
+        _, ranks = place_in(self.process_group)
         halo = (halo, halo) if isinstance(halo, int) else (halo[0], halo[1])
         if min(halo) < 0:
             raise ValueError(f"halo must not be negative, got {halo}")
@@ -99,7 +99,7 @@ class HaloExchange(torch.nn.Module):
         if sizes is None and own < max(halo):
             raise ValueError(f"this rank's {own} rows are fewer than the halo of {max(halo)}: give every rank's sizes")
         if sizes is not None:
-            check_rank_sizes("sizes", sizes, own, self.group)
+            check_rank_sizes("sizes", sizes, own, self.process_group)
         return _Exchange.apply(input, self._transport, sizes or [own] * ranks, dim % input.dim(), halo)
 
     def extra_repr(self) -> str:

@@ -34,25 +34,25 @@ class SpatialBottleneck(FrozenBottleneck):
         """The `heights` of the next block."""
         return _strided(heights, self.conv1.stride[0] * self.conv2.stride[0])
 
-    def forward(self, input: Tensor, heights: Sequence[int] | None = None) -> Tensor:
+    def forward(self, input: Tensor, *, heights: Sequence[int] | None = None) -> Tensor:
         """`heights` are every rank's rows. Without them, all but the last rank's must be a multiple of the stride."""
         self._check(input)
-        rank, ranks = place_in(self.exchange.group)
+        rank, ranks = place_in(self.exchange.process_group)
         stride, own = self.conv1.stride[0] * self.conv2.stride[0], input.shape[2]
         if heights is None and own % stride and rank < ranks - 1:
             raise ValueError(
                 f"this rank's {own} rows are no multiple of the stride {stride}: give every rank's heights"
             )
         if heights is not None:
-            check_rank_sizes("heights", heights, own, self.exchange.group)
+            check_rank_sizes("heights", heights, own, self.exchange.process_group)
         inner = heights and _strided(heights, self.conv1.stride[0])
         start, inner_start = (sum(sizes[:rank]) if sizes else 0 for sizes in (heights, inner))
 
         hidden = self.bn1(_convolve(self.conv1, input, start))
-        hidden = self.exchange(hidden, self.conv2.dilation[0], 2, inner)
+        hidden = self.exchange(hidden, self.conv2.dilation[0], 2, sizes=inner)
         hidden = _convolve(self.conv3, self.bn2(_convolve(self.conv2, hidden, inner_start)), 0)
         residual = input if self.downsample is None else self.downsample[1](_convolve(self.downsample[0], input, start))
-        return self.bn3(hidden, cast(residual, hidden.dtype))
+        return self.bn3(hidden, residual=cast(residual, hidden.dtype))
 
 
 def _convolve(conv: Any, rows: Tensor, start: int) -> Tensor:

@@ -50,14 +50,15 @@ class ShardedEmbeddingTables(torch.nn.Module):
         num_embeddings: Sequence[int],
         embedding_dim: int,
         *args: Any,
-        group: Group = None,
+        process_group: Group = None,
         placement: Sequence[int] | None = None,
         average_gradients: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__()
-        self._rank, self._ranks = place_in(group)
-        self.num_embeddings, self.embedding_dim, self.group = tuple(map(int, num_embeddings)), embedding_dim, group
+        self._rank, self._ranks = place_in(process_group)
+        self.num_embeddings, self.embedding_dim = tuple(map(int, num_embeddings)), embedding_dim
+        self.process_group = process_group
         if min(self.num_embeddings, default=0) < 1:
             raise ValueError(f"there must be tables, with rows, got {self.num_embeddings}")
         self.placement = tuple(place_tables(self.num_embeddings, self._ranks) if placement is None else placement)
@@ -86,8 +87,8 @@ class ShardedEmbeddingTables(torch.nn.Module):
         """As `EmbeddingTables`, for this rank's batch. Giving every rank's `batch_sizes` saves a host sync."""
         batch = batch_of(input, offsets, per_sample_weights, len(self.placement), self.local)
         if batch_sizes is None:
-            batch_sizes = stacked_over_ranks(input.new_full((), batch, dtype=torch.int64), self.group).tolist()
-        check_rank_sizes("batch_sizes", batch_sizes, batch, self.group)
+            batch_sizes = stacked_over_ranks(input.new_full((), batch, dtype=torch.int64), self.process_group).tolist()
+        check_rank_sizes("batch_sizes", batch_sizes, batch, self.process_group)
         if offsets is not None:
             ids, offsets, scales = self._ragged_to_owners(input, offsets, per_sample_weights, batch_sizes)
         else:
@@ -107,7 +108,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
         columns, rest = values.unbind(1), values.shape[2:]
         pieces = [torch.stack([columns[table] for table in held], 1) if held else values[:, :0] for held in self._held]
         shapes = [(size, len(self._own), *rest) for size in batch_sizes]
-        return scatter(pieces, shapes, self.group, self._divisor).view(sum(batch_sizes), len(self._own), *rest)
+        return scatter(pieces, shapes, self.process_group, self._divisor).view(sum(batch_sizes), len(self._own), *rest)
 
     def _ragged_to_owners(
         self, ids: Tensor, offsets: Tensor, scales: Tensor | None, batch_sizes: Sequence[int]
@@ -121,7 +122,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
         def send(values: Tensor) -> Tensor:
             by_table = values[: sum(sent)].split(sent)
             pieces = [torch.cat([values[:0], *(by_table[table] for table in held)]) for held in self._held]
-            flat = scatter(pieces, [(sum(counts),) for counts in received], self.group, self._divisor)
+            flat = scatter(pieces, [(sum(counts),) for counts in received], self.process_group, self._divisor)
             parts, tables = flat.split(list(itertools.chain(*received))) if self._own else (), len(self._own)
             return torch.cat([flat[:0], *(part for table in range(tables) for part in parts[table::tables])])
 
@@ -131,7 +132,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
     def _from_owners(self, vectors: Tensor, batch_sizes: Sequence[int]) -> Tensor:
         shapes = [(batch_sizes[self._rank], len(held), self.embedding_dim) for held in self._held]
         sent = [size * len(self._own) * self.embedding_dim for size in batch_sizes]
-        flat = all_to_all(vectors.reshape(-1), sent, shapes, self.group, 1 / self._divisor)
+        flat = all_to_all(vectors.reshape(-1), sent, shapes, self.process_group, 1 / self._divisor)
         columns: dict[int, Tensor] = {}
         for held, shape, piece in zip(self._held, shapes, flat.split(list(map(math.prod, shapes))), strict=True):
             columns.update(zip(held, piece.view(shape).unbind(1), strict=True))
@@ -157,7 +158,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
         own, tables = self._by_table(self.local.weight.detach()), []
         for table, (rows, owner) in enumerate(zip(self.num_embeddings, self.placement, strict=True)):
             values = own[table] if table in own else self.local.weight.new_empty(rows, self.embedding_dim)
-            dist.broadcast(values, group=self.group, group_src=owner)
+            dist.broadcast(values, group=self.process_group, group_src=owner)
             tables.append(values.cpu())
         return torch.cat(tables)
 

@@ -73,7 +73,7 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
             batch_first, norm_first, bias, device, dtype,
         )  # fmt: skip
         self.self_attn.dropout, self.dropout.p = attention_dropout, activation_dropout
-        self.activation_name = name
+        self._activation_name = name
         self.recompute_norm, self.recompute_activation = recompute_norm, recompute_activation
 
     def forward(
@@ -91,7 +91,7 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
             cu_seqlens: Makes `src` a packed batch, `[tokens, d_model]`, as in `varlen_attention`. It takes no masks.
         """
         masks = Masks(src_mask, src_key_padding_mask, is_causal, cu_seqlens)
-        return run_layer(self, self.activation_name, src, masks, self.recompute_norm, self.recompute_activation)
+        return run_layer(self, self._activation_name, src, masks, self.recompute_norm, self.recompute_activation)
 
 
 class Masks(NamedTuple):

@@ -43,13 +43,13 @@ def barabasi_albert_layout(blocks: int, edges: int, *, extra: int = 0, seed: int
     return _symmetric(blocks, [*graph.edges, *networkx.complete_graph(edges).edges], extra, random.Random(seed))
 
 
-def watts_strogatz_layout(blocks: int, neighbours: int, rewire: float, *, extra: int = 0, seed: int = 0) -> Tensor:
-    """A small world: a ring with `neighbours` on each side, whose edges each move at random with chance `rewire`."""
+def watts_strogatz_layout(blocks: int, neighbors: int, rewire: float, *, extra: int = 0, seed: int = 0) -> Tensor:
+    """A small world: a ring with `neighbors` on each side, whose edges each move at random with chance `rewire`."""
     import networkx
 
-    check_count("neighbours", neighbours, 0, blocks // 2)
+    check_count("neighbors", neighbors, 0, blocks // 2)
     check_probability("rewire", rewire)
-    graph = networkx.watts_strogatz_graph(blocks, 2 * neighbours, rewire, seed)
+    graph = networkx.watts_strogatz_graph(blocks, 2 * neighbors, rewire, seed)
     return _symmetric(blocks, graph.edges, extra, random.Random(seed))
 
 

@@ -1,1 +1,3 @@
-"""The names and layouts of the libraries that torchweld replaces."""
+"""The names and layouts of the libraries that torchweld replaces. Import each module by itself."""
+
+__all__ = ["blocksparse", "deepspeed", "dlrm"]

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchweld.optim import multi_tensor
 from torchweld.optim._engine.sharding import placed_like
+from torchweld.optim._lists import checked_buckets, scale_buckets, total_norm
 
 
 @torch.no_grad()
@@ -34,10 +34,10 @@ def clip_grad_norm_(
         grads.append(placed_like(param.grad, param))
         if grads[-1] is not param.grad:
             param.grad = grads[-1]
-    buckets = multi_tensor._buckets(tensors=grads)
-    norm = multi_tensor._total_norm(buckets, float(norm_type))
+    buckets = checked_buckets(tensors=grads)
+    norm = total_norm(buckets, float(norm_type))
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' total norm of order {norm_type} is non-finite, so it cannot be clipped")
     factor = (max_norm / (norm + 1e-6)).clamp_(max=1.0)
-    multi_tensor._scale(buckets, grads, factor, skip=factor == 1)
+    scale_buckets(buckets, grads, factor, skip=factor == 1)
     return norm

@@ -38,5 +38,8 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:  # type: ignore[override]
         if self.channel_last:
             input, z = input.movedim(-1, 1), None if z is None else z.movedim(-1, 1)
-        out = super().forward(input, z) if self._over_any_ranks else run_batch_norm(self, input, z, self.activation)
+        if self._over_any_ranks:
+            out = super().forward(input, residual=z)
+        else:
+            out = run_batch_norm(self, input, z, self.activation)
         return out.movedim(1, -1) if self.channel_last else out

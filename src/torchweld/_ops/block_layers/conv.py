@@ -44,8 +44,24 @@ class _BlockSparseConv(BlockSparseLayer):
 
 
 class _BlockSparseConvTranspose(_BlockSparseConv):
-    def __init__(self, *args: Any, output_padding: Sizes = 0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        layout: Any,
+        block_size: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        gate: str | None = None,
+        weight_norm: bool = False,
+    ) -> None:
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(layout, block_size, *geometry, bias, device, dtype, gate=gate, weight_norm=weight_norm)
         self.output_padding = per_axis("output_padding", output_padding, self._dims, 0)
 
     def forward(self, input: Tensor) -> Tensor:

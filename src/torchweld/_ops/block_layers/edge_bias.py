@@ -1,7 +1,8 @@
 """A gain and a bias for the outputs of a convolution that read its padding."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -32,11 +33,11 @@ class ConvEdgeBias(torch.nn.Module):
         input_size: The convolution's input's, without batch and channels. The other arguments are also that layer's.
     """
 
-    kinds: Tensor
+    _kinds: Tensor
 
     def __init__(
         self,
-        channels: int,
+        num_features: int,
         input_size: Sequence[int],
         kernel_size: Sizes,
         stride: Sizes = 1,
@@ -66,18 +67,34 @@ class ConvEdgeBias(torch.nn.Module):
             numbers.setdefault(None if any(map(int.__eq__, map(len, padded), taps)) else padded, len(numbers))
             for padded in itertools.product(*axes)
         ]
-        self.register_buffer("kinds", torch.tensor(kinds, device=device).view(*map(len, axes)), persistent=False)
-        self.weight = torch.nn.Parameter(torch.ones(len(numbers) - 1, channels, device=device, dtype=dtype))
-        self.bias = torch.nn.Parameter(torch.zeros_like(self.weight))
+        self._host_kinds = torch.tensor(kinds, device="cpu").view(*map(len, axes))
+        self.weight = torch.nn.Parameter(torch.empty(len(numbers) - 1, num_features, device=device, dtype=dtype))
+        self.bias = torch.nn.Parameter(torch.empty_like(self.weight))
+        self.reset_parameters()
+        self._place_kinds()
+        self.register_load_state_dict_post_hook(ConvEdgeBias._place_kinds)
+
+    def _place_kinds(self, *_: Any) -> None:
+        """No buffer, so that `to_empty` and a load with `assign=True` cannot leave it wrong."""
+        self._kinds = self._host_kinds.to(self.weight.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._place_kinds()
+        return self
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.ones_(self.weight)
+        torch.nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         check_float("input", input)
-        if input.shape[1:] != (shape := (self.weight.shape[1], *self.kinds.shape)):
+        if input.shape[1:] != (shape := (self.weight.shape[1], *self._kinds.shape)):
             raise ValueError(f"input must be a batch of the convolution's outputs {shape}, got {tuple(input.shape)}")
         # Each channel of each position is a channel of one affine map, in the order of the input's memory.
         axis = -1 if input.stride(1) == 1 else 1
         weight, bias = (
-            F.embedding(self.kinds, F.pad(table, (0, 0, 1, 0), value=interior), 0).movedim(-1, min(axis, 0)).flatten()
+            F.embedding(self._kinds, F.pad(table, (0, 0, 1, 0), value=interior), 0).movedim(-1, min(axis, 0)).flatten()
             for table, interior in ((self.weight, 1.0), (self.bias, 0.0))
         )
         ordered = input.movedim(1, axis)

@@ -10,7 +10,7 @@ from torchweld._ops.block_matmul import reference
 from torchweld._ops.block_matmul.api import block_sparse_linear, gated_blocks
 from torchweld._ops.block_matmul.holder import HoldsLayouts, fill_by_fan_in_
 from torchweld._ops.block_matmul.layout import BLOCK_SIZES, BlockLayout, check_layout
-from torchweld._ops.block_rows.api import block_weight_norm
+from torchweld._ops.block_rows.api import block_sparse_weight_norm
 
 
 class BlockSparseLayer(HoldsLayouts):
@@ -54,7 +54,11 @@ class BlockSparseLayer(HoldsLayouts):
                 torch.nn.init.constant_(tensor, value)
 
     def _normalized(self) -> Tensor:
-        return self.weight if self.gain is None else block_weight_norm(self.weight, self.layouts["layout"], self.gain)
+        return (
+            self.weight
+            if self.gain is None
+            else block_sparse_weight_norm(self.weight, self.layouts["layout"], self.gain)
+        )
 
     def to_dense(self) -> Tensor:
         """The `[out, in, *taps]` weight that the layer applies, with its norm and gates. It is differentiable."""

@@ -36,7 +36,9 @@ def block_sparse_softmax(
     return run(blocks, block_masks, layout, scale * 1.0, is_causal, prefix)
 
 
-def block_weight_norm(weight: Tensor, layout: BlockLayout, gain: Tensor | None = None, eps: float = 1e-12) -> Tensor:
+def block_sparse_weight_norm(
+    weight: Tensor, layout: BlockLayout, gain: Tensor | None = None, eps: float = 1e-12
+) -> Tensor:
     """Scales each output feature's weights, over all its blocks and taps, to a norm of `gain`, or 1.
 
     A sum of squares under `eps` counts as `eps`.

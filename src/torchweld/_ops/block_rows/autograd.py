@@ -60,6 +60,6 @@ class BlockWeightNorm(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("block_weight_norm")
+        refuse_double_backward("block_sparse_weight_norm")
         weight, gain = ctx.saved_tensors
         return *block_normalize(weight, gain, grad_out, ctx.layout._key, ctx.eps), None, None

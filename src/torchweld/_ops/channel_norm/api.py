@@ -139,7 +139,9 @@ def group_norm(
     return affine(input, None, weight, bias, *moments, form=Form(eps, activation, out_dtype, True))
 
 
-def channel_affine(input: Tensor, weight: Tensor | None, bias: Tensor | None, activation: str = "identity") -> Tensor:
+def channel_affine(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, *, activation: str = "identity"
+) -> Tensor:
     """`activation(input * weight + bias)` on `[batch, channels, ...]`, with one weight and bias for each channel."""
     _check(input, 0.0, activation, weight=weight, bias=bias)
     return affine(gapless(input), None, weight, bias, None, None, form=Form(0.0, activation, input.dtype, False))
@@ -180,7 +182,7 @@ def run_batch_norm(
 
 
 class _BatchNorm(Activated):
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return run_batch_norm(self, input, residual, self.activation)
 
 
@@ -211,18 +213,26 @@ class FrozenBatchNorm2d(torch.nn.Module):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, num_features: int, eps: float = 1e-5, *, activation: str = "identity") -> None:
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        *,
+        activation: str = "identity",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         check_choice("activation", activation, ACTIVATIONS)
         super().__init__()
         self.eps, self.activation = eps, activation
         for name, value in (("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0)):
-            self.register_buffer(name, torch.full((num_features,), value))
+            self.register_buffer(name, torch.full((num_features,), value, device=device, dtype=dtype))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         state_dict.pop(prefix + "num_batches_tracked", None)  # So that an ordinary batch norm's state loads.
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return batch_norm(
             input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps,
             residual=residual, activation=self.activation,

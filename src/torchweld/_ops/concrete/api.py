@@ -10,7 +10,7 @@ from torchweld._ops.concrete.autograd import ConcreteGate
 
 
 def concrete_gate(
-    log_alpha: Tensor, temperature: float = 2 / 3, low: float = -0.1, high: float = 1.1, training: bool = True
+    log_alpha: Tensor, temperature: float = 2 / 3, low: float = -0.1, high: float = 1.1, *, training: bool = True
 ) -> Tensor:
     """`sigmoid((log_alpha + logistic noise) / temperature)`, stretched from `low` to `high` and clamped to 0 and 1.
 

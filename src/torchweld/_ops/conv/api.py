@@ -1,7 +1,7 @@
 """Convolution + scale + bias + residual + mask + ReLU: checks, functions and modules."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,22 +15,6 @@ from torchweld._ops.channel_norm.autograd import Form, gapless
 _Size = int | Sequence[int]
 _ACTIVATIONS = ("identity", "relu")
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
-
-
-class Epilogue(TypedDict, total=False):
-    """What follows a convolution, in one pass: `activation((output * scale + bias + residual) * mask)`.
-
-    Attributes:
-        scale: One constant for each output channel. For a scale that learns, use `channel_affine`.
-        residual: Of the output's shape. It is cast to the output's dtype.
-        mask: Booleans, or bytes of 0 and 1, that broadcast to the output.
-        activation: "identity" or "relu".
-    """
-
-    scale: Tensor | None
-    residual: Tensor | None
-    mask: Tensor | None
-    activation: str
 
 
 def _check_layer(dims: int, input: Tensor, weight: Tensor, groups: int) -> None:
@@ -54,10 +38,10 @@ def _convolve(
     weight: Tensor,
     bias: Tensor | None,
     geometry: tuple[Any, ...],
-    scale: Tensor | None = None,
-    residual: Tensor | None = None,
-    mask: Tensor | None = None,
-    activation: str = "identity",
+    scale: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    activation: str,
 ) -> Tensor:
     _check_layer(dims, input, weight, geometry[3])
     check_choice("activation", activation, _ACTIVATIONS)
@@ -94,10 +78,14 @@ def conv1d(
     padding: _Size | str = 0,
     dilation: _Size = 1,
     groups: int = 1,
-    **epilogue: Unpack[Epilogue],
+    *,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    activation: str = "identity",
 ) -> Tensor:
     """`torch.nn.functional.conv1d`, with the keywords of `Epilogue`."""
-    return _convolve(1, input, weight, bias, (stride, padding, dilation, groups), **epilogue)
+    return _convolve(1, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
 def conv2d(
@@ -108,10 +96,14 @@ def conv2d(
     padding: _Size | str = 0,
     dilation: _Size = 1,
     groups: int = 1,
-    **epilogue: Unpack[Epilogue],
+    *,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    activation: str = "identity",
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, with the keywords of `Epilogue`."""
-    return _convolve(2, input, weight, bias, (stride, padding, dilation, groups), **epilogue)
+    return _convolve(2, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
 def conv3d(
@@ -122,16 +114,20 @@ def conv3d(
     padding: _Size | str = 0,
     dilation: _Size = 1,
     groups: int = 1,
-    **epilogue: Unpack[Epilogue],
+    *,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    activation: str = "identity",
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, with the keywords of `Epilogue`."""
-    return _convolve(3, input, weight, bias, (stride, padding, dilation, groups), **epilogue)
+    return _convolve(3, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
 class _Conv(Activated):
     _activations = _ACTIVATIONS
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         conv: Any = self
         padding = conv.padding
         if conv.padding_mode != "zeros":

@@ -30,19 +30,22 @@ class FrozenBottleneck(torch.nn.Module):
         *,
         stride_first: bool = False,
         eps: float = 1e-5,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
         inner, strides = bottleneck_channels, (stride, 1) if stride_first else (1, stride)
-        self.conv1 = torch.nn.Conv2d(in_channels, inner, 1, strides[0], bias=False)
-        self.bn1 = FrozenBatchNorm2d(inner, eps, activation="relu")
-        self.conv2 = torch.nn.Conv2d(inner, inner, 3, strides[1], dilation, dilation, groups, bias=False)
-        self.bn2 = FrozenBatchNorm2d(inner, eps, activation="relu")
-        self.conv3 = torch.nn.Conv2d(inner, out_channels, 1, bias=False)
-        self.bn3 = FrozenBatchNorm2d(out_channels, eps, activation="relu")
+        self.conv1 = torch.nn.Conv2d(in_channels, inner, 1, strides[0], bias=False, **place)
+        self.bn1 = FrozenBatchNorm2d(inner, eps, activation="relu", **place)
+        self.conv2 = torch.nn.Conv2d(inner, inner, 3, strides[1], dilation, dilation, groups, bias=False, **place)
+        self.bn2 = FrozenBatchNorm2d(inner, eps, activation="relu", **place)
+        self.conv3 = torch.nn.Conv2d(inner, out_channels, 1, bias=False, **place)
+        self.bn3 = FrozenBatchNorm2d(out_channels, eps, activation="relu", **place)
         self.downsample = None
         if stride != 1 or in_channels != out_channels:
-            shortcut = torch.nn.Conv2d(in_channels, out_channels, 1, stride, bias=False)
-            self.downsample = torch.nn.Sequential(shortcut, FrozenBatchNorm2d(out_channels, eps))
+            shortcut = torch.nn.Conv2d(in_channels, out_channels, 1, stride, bias=False, **place)
+            self.downsample = torch.nn.Sequential(shortcut, FrozenBatchNorm2d(out_channels, eps, **place))
 
     def _check(self, input: Tensor) -> None:
         if input.dim() != 4 or input.shape[1] != self.conv1.in_channels:
@@ -76,7 +79,7 @@ class FrozenBottleneck(torch.nn.Module):
         self._check(input)
         if not self._takes_shortcuts(input):
             hidden = self._convolve(self.conv3, self._middle(self._convolve(self.conv1, input)))
-            return self.bn3(hidden, cast(self._shortcut(input), hidden.dtype))
+            return self.bn3(hidden, residual=cast(self._shortcut(input), hidden.dtype))
         hidden, residual = convolve_with_port(self.conv1, input)
         # With the last scale in the filters, one gradient serves both the convolution and the residual.
         norm, filters = self.bn3, self._filters(self.conv3)

@@ -48,7 +48,7 @@ class SwiGLU(torch.nn.Module):
 class GeGLU(torch.nn.Module):
     """`geglu` as a module."""
 
-    def __init__(self, approximate: str = "none") -> None:
+    def __init__(self, *, approximate: str = "none") -> None:
         check_choice("approximate", approximate, ("none", "tanh"))
         super().__init__()
         self.approximate = approximate

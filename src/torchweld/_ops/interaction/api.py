@@ -33,7 +33,7 @@ def dot_interaction(features: Tensor, *, dense: Tensor | None = None, self_inter
 class DotInteraction(torch.nn.Module):
     """`dot_interaction`. `out_features` gives its output's width for the layer that follows."""
 
-    def __init__(self, self_interaction: bool = False) -> None:
+    def __init__(self, *, self_interaction: bool = False) -> None:
         super().__init__()
         self.self_interaction = self_interaction
 
@@ -41,5 +41,5 @@ class DotInteraction(torch.nn.Module):
         """`count` includes the dense vector."""
         return reference.output_width(count, width, self.self_interaction)
 
-    def forward(self, features: Tensor, dense: Tensor | None = None) -> Tensor:
+    def forward(self, features: Tensor, *, dense: Tensor | None = None) -> Tensor:
         return dot_interaction(features, dense=dense, self_interaction=self.self_interaction)

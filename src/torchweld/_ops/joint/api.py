@@ -84,7 +84,7 @@ def padded_joint(
 class TransducerJoint(torch.nn.Module):
     """`transducer_joint` with fixed options."""
 
-    def __init__(self, activation: str = "identity", dropout: float = 0.0) -> None:
+    def __init__(self, *, activation: str = "identity", dropout: float = 0.0) -> None:
         check_choice("activation", activation, ACTIVATIONS)
         check_probability("dropout", dropout)
         super().__init__()

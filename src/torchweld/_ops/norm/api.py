@@ -230,7 +230,7 @@ class _AddNorm(torch.nn.Module):
         super().__init__(*args, **kwargs)
         self.dropout, self.residual_in_fp32, self.return_sum = dropout, residual_in_fp32, return_sum
 
-    def forward(self, input: Tensor, residual: Tensor, input_bias: Tensor | None = None) -> Any:
+    def forward(self, input: Tensor, residual: Tensor, *, input_bias: Tensor | None = None) -> Any:
         norm: Any = self
         check_float("residual", residual)
         center = isinstance(self, LayerNorm)

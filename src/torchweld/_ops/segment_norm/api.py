@@ -63,6 +63,10 @@ class SegmentLayerNorm(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.ones(num_features, device=device, dtype=dtype))
         self.bias = torch.nn.Parameter(torch.zeros_like(self.weight))
 
+    def reset_parameters(self) -> None:
+        torch.nn.init.ones_(self.weight)
+        torch.nn.init.zeros_(self.bias)
+
     def forward(self, input: Tensor) -> Tensor:
         return segment_layer_norm(
             input, self.weight, self.bias, self.eps, segments=self.segments, feature_dim=self.feature_dim,

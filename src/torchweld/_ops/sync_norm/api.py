@@ -26,7 +26,7 @@ class SyncBatchNorm(Activated, torch.nn.SyncBatchNorm):
     this rank's part, like those of every other layer.
     """
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         together = self.training and has_ranks() and place_in(self.process_group)[1] > 1
         return run_batch_norm(self, input, residual, self.activation, self._over_ranks if together else batch_norm)
 

@@ -36,7 +36,7 @@ def top_k_softmax(input: Tensor, k: int, mask: Tensor | None = None, scale: floa
     return _keep(input, "softmax", k, scale, mask)
 
 
-def rectified_top_k(input: Tensor, k: int, rebase: bool = True) -> Tensor:
+def rectified_top_k(input: Tensor, k: int, *, rebase: bool = True) -> Tensor:
     """`relu(input - base)` for the `k` largest of each row, and zero elsewhere.
 
     With `rebase` the base is the least of those, if that is positive; otherwise it is zero. Backward holds it constant.
