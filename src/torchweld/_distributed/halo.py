@@ -70,9 +70,12 @@ class _Exchange(Function):
 
 
 class HaloExchange(torch.nn.Module):
-    """For a tensor split along one axis over a group's ranks, in their order. The whole tensor's ends get zeros.
+    """Pads a rank's slice of a tensor with its neighbours' rows, differentiably.
+
+    The tensor is split along one axis over a group's ranks, in their order. Its two ends get zeros.
 
     Args:
+        process_group: The ranks that share the tensor; by default, all.
         method: "send" to neighbours, "all_gather", or "peer" through the GPU memory of one machine.
     """
 
@@ -84,9 +87,12 @@ class HaloExchange(torch.nn.Module):
     def forward(
         self, input: Tensor, halo: int | tuple[int, int] = 1, dim: int = 2, *, sizes: Sequence[int] | None = None
     ) -> Tensor:
-        """`input` with `halo` more rows on each side, or `(before, after)` more.
+        """This rank's slice with its halo. Every rank of the group must call it.
 
         Args:
+            input: This rank's slice.
+            halo: How many rows to add on each side, or `(before, after)`.
+            dim: The axis along which the tensor is split.
             sizes: Every rank's rows. It is needed only where some rank has fewer rows than the halo.
         """
         _, ranks = place_in(self.process_group)

@@ -54,6 +54,7 @@ class _Sharded(FusedOptimizer):
         raise TypeError(f"{type(self).__name__} cannot be copied or pickled: save its state_dict()")
 
     def add_param_group(self, param_group: Group) -> None:
+        """As torch's. Every rank must call it, and the new parameters take the first rank's values."""
         super().add_param_group(param_group)
         added, params = self.param_groups.pop(), self._params()
         for param in added["params"]:
@@ -76,6 +77,7 @@ class _Sharded(FusedOptimizer):
             self._reducer.syncs = before
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients, and also what backward has already sent to the shards."""
         super().zero_grad(set_to_none)
         self._reducer.clear()
 
@@ -115,9 +117,10 @@ class _Sharded(FusedOptimizer):
 
 
 class ShardedAdam(_Sharded, Adam):  # type: ignore[misc]
-    """`torchweld.optim.Adam` for a model that every rank holds whole, with no DDP around it.
+    """`torchweld.optim.Adam` whose gradients and state are sharded, for a model that every rank holds whole.
 
-    Backward takes the gradients from the parameters and averages them over the ranks. `step` uses them up.
+    It takes the place of DDP. Backward takes the gradients from the parameters and averages them over the ranks, and
+    `step` uses them up. The arguments not listed here are those of `Adam`.
 
     Args:
         mesh: A DeviceMesh of shape `(shards,)` or `(replicas, shards)`. By default all ranks hold a shard.

@@ -20,10 +20,13 @@ def _strided(heights: Sequence[int], stride: int) -> list[int]:
 
 
 class SpatialBottleneck(FrozenBottleneck):
-    """`FrozenBottleneck`, with its arguments and state. A weight's gradient is this rank's part of the sum.
+    """`FrozenBottleneck`, with its arguments and state, on images whose height is split across ranks.
+
+    A weight's gradient is this rank's part of the sum.
 
     Args:
-        exchange: Says which ranks share an image, and how their rows travel. Blocks can share one.
+        exchange: Says which ranks share an image, and how their rows travel; by default, all ranks. Blocks can share
+            one.
     """
 
     def __init__(self, *args: Any, exchange: HaloExchange | None = None, **kwargs: Any) -> None:
@@ -31,11 +34,16 @@ class SpatialBottleneck(FrozenBottleneck):
         self.exchange = exchange or HaloExchange()
 
     def output_heights(self, heights: Sequence[int]) -> list[int]:
-        """The `heights` of the next block."""
+        """Every rank's rows of the output, given those of the input. They are the `heights` of the next block."""
         return _strided(heights, self.conv1.stride[0] * self.conv2.stride[0])
 
     def forward(self, input: Tensor, *, heights: Sequence[int] | None = None) -> Tensor:
-        """`heights` are every rank's rows. Without them, all but the last rank's must be a multiple of the stride."""
+        """This rank's rows of the output.
+
+        Args:
+            input: `[batch, channels, this rank's rows, width]`.
+            heights: Every rank's rows. Without them, all but the last rank's must be a multiple of the stride.
+        """
         self._check(input)
         rank, ranks = place_in(self.exchange.process_group)
         stride, own = self.conv1.stride[0] * self.conv2.stride[0], input.shape[2]

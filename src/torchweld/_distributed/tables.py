@@ -20,6 +20,10 @@ def place_tables(num_embeddings: Sequence[int], ranks: int) -> list[int]:
     """Each table's rank. The largest goes first, to the rank with the fewest rows that has room for another table.
 
     Lookups and traffic grow with a rank's count of tables, so none gets more than `ceil(tables / ranks)`.
+
+    Args:
+        num_embeddings: Each table's rows.
+        ranks: How many ranks share them.
     """
     if ranks < 1:
         raise ValueError(f"ranks must be at least 1, got {ranks}")
@@ -38,6 +42,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
     Its state dict has a key `tables.N` for each table on this rank. It also loads the state of whole `EmbeddingTables`.
 
     Args:
+        process_group: The ranks that share the tables; by default, all.
         placement: Each table's rank in the group; by default `place_tables`.
         average_gradients: Divide the tables' gradients by the count of ranks, as DDP does with all the others.
 

@@ -32,9 +32,13 @@ def _symmetric(blocks: int, edges: Any, extra: int, chance: random.Random) -> Te
 
 
 def barabasi_albert_layout(blocks: int, edges: int, *, extra: int = 0, seed: int = 0) -> Tensor:
-    """A few hubs and many small nodes: each new block joins `edges` earlier ones, favouring the well connected.
+    """A symmetric layout of a few hubs and many small nodes: each new block favours the well connected.
 
-    The first `edges` blocks are all joined. `extra` more edges go between the least connected.
+    Args:
+        blocks: The layout's side.
+        edges: How many earlier blocks each new one joins. The first `edges` blocks are all joined.
+        extra: How many more edges go between the least connected.
+        seed: Equal seeds give equal results. Torch's generator is not used.
     """
     import networkx
 
@@ -44,7 +48,15 @@ def barabasi_albert_layout(blocks: int, edges: int, *, extra: int = 0, seed: int
 
 
 def watts_strogatz_layout(blocks: int, neighbors: int, rewire: float, *, extra: int = 0, seed: int = 0) -> Tensor:
-    """A small world: a ring with `neighbors` on each side, whose edges each move at random with chance `rewire`."""
+    """A symmetric small-world layout: a ring, some of whose edges are moved at random.
+
+    Args:
+        blocks: The layout's side.
+        neighbors: How many blocks each one joins on either side.
+        rewire: The chance that an edge is moved.
+        extra: How many more edges go between the least connected.
+        seed: Equal seeds give equal results. Torch's generator is not used.
+    """
     import networkx
 
     check_count("neighbors", neighbors, 0, blocks // 2)
@@ -54,7 +66,15 @@ def watts_strogatz_layout(blocks: int, neighbors: int, rewire: float, *, extra: 
 
 
 def watts_strogatz_2d_layout(side: int, distance: int, rewire: float, *, wrap: bool = True, seed: int = 0) -> Tensor:
-    """The same on a grid of `side * side` blocks, each joined to those within `distance` moves along its axes."""
+    """`watts_strogatz_layout` on a square grid instead of a ring.
+
+    Args:
+        side: The grid's side. The layout's is `side * side`.
+        distance: Each block joins those within this many moves along the grid's axes.
+        rewire: The chance that an edge is moved.
+        wrap: Whether the grid's opposite edges meet.
+        seed: Equal seeds give equal results. Torch's generator is not used.
+    """
     import networkx
 
     check_count("side", side, 1)
@@ -70,7 +90,7 @@ def watts_strogatz_2d_layout(side: int, distance: int, rewire: float, *, wrap: b
 
 
 def balanced_random_layout(blocks: int, per_row: int, *, seed: int = 0) -> Tensor:
-    """Random, with exactly `per_row` blocks in every row and every column."""
+    """A random `[blocks, blocks]` layout with its diagonal, and exactly `per_row` blocks in every row and column."""
     check_count("per_row", per_row, 1, blocks)
     cells = [(row, (row + offset) % blocks) for row in range(blocks) for offset in range(1, per_row)]
     taken, chance = {*cells, *((index, index) for index in range(blocks))}, random.Random(seed)
@@ -86,7 +106,7 @@ def balanced_random_layout(blocks: int, per_row: int, *, seed: int = 0) -> Tenso
 
 
 def reach(*layouts: Any) -> list[float]:
-    """After each of these layers in turn, the share of pairs of an input and an output that are joined."""
+    """After each of these layouts in turn, the share of pairs of an input and an output that are joined."""
     shares, joined = [], None
     for layout in layouts:
         flags = torch.from_numpy(as_flags(layout, (2,))).float()

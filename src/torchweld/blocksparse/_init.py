@@ -17,9 +17,10 @@ def _checked(weight: Tensor, layout: Any) -> BlockLayout:
 
 @torch.no_grad()
 def identity_(weight: Tensor, layout: Any, gain: float = 1.0) -> Tensor:
-    """`gain` times the identity in the stored blocks of the diagonal, which repeats along the longer side.
+    """Fills a block-sparse weight with `gain` times the identity, in place, and returns it.
 
-    Of a convolution's taps, it sets the middle one. All else is zero.
+    The identity lies in the stored blocks of the diagonal, which repeats along the longer side. Of a convolution's
+    taps, it sets the middle one. All else is zero.
     """
     layout = _checked(weight, layout)
     row, column = layout.coordinates(weight.device)
@@ -32,7 +33,10 @@ def identity_(weight: Tensor, layout: Any, gain: float = 1.0) -> Tensor:
 
 @torch.no_grad()
 def orthogonal_(weight: Tensor, layout: Any, gain: float = 1.0) -> Tensor:
-    """Makes the outputs of each block row orthogonal, with a norm of `gain`, over the inputs that it has."""
+    """Fills a block-sparse weight with random orthogonal rows, in place, and returns it.
+
+    The outputs of each block row are orthogonal, with a norm of `gain`, over the inputs that it has.
+    """
     size, counts = weight.shape[-1], _checked(weight, layout).mask.sum(1).tolist()
     for blocks in weight.split(counts):
         if len(blocks):

@@ -21,7 +21,7 @@ def _norms(values: Tensor, norm: str) -> Tensor:
 
 
 def block_norms(weight: Tensor, norm: str = "max") -> Tensor:
-    """Each block's largest magnitude, or its "l2" norm."""
+    """The norm of each block of a `[blocks, ..., size, size]` weight: its largest magnitude ("max"), or "l2"."""
     check_float("weight", weight)
     if weight.dim() < 3:
         raise ValueError(f"weight must be [blocks, ..., size, size], got shape {tuple(weight.shape)}")
@@ -30,7 +30,14 @@ def block_norms(weight: Tensor, norm: str = "max") -> Tensor:
 
 @torch.no_grad()
 def group_lasso_(weight: Tensor, rate: float, gate: Tensor | None = None, eps: float = 1e-12) -> Tensor:
-    """Takes `rate` off each block's L2 norm, down to zero. Blocks whose gate is zero are left alone."""
+    """Takes `rate` off each block's L2 norm, down to zero, in place. Returns `weight`.
+
+    Args:
+        weight: `[blocks, ..., size, size]`.
+        rate: The learning rate times the penalty.
+        gate: `[blocks]`. Blocks whose gate is zero are left alone.
+        eps: Added to each block's sum of squares.
+    """
     norms = block_norms(weight, "l2")
     check_operand("gate", gate, norms.shape, weight)
     if not (rate >= 0 and eps > 0):
@@ -47,7 +54,11 @@ def prune_(
     """Sets every gate to 1 or 0 by its block's norm, so a closed block may open again. Returns `gate`.
 
     Args:
-        sparsity, threshold: Close this share of the blocks, or those with a norm under this. Give one.
+        weight: `[blocks, ..., size, size]`. It is only read.
+        gate: `[blocks]`.
+        sparsity: Close this share of the blocks.
+        threshold: In place of `sparsity`, close those with a norm under this.
+        norm: "max" or "l2", as `block_norms` takes it.
     """
     norms = block_norms(weight, norm)
     check_float("gate", gate)
@@ -68,6 +79,13 @@ def growth_scores(
 
     It is the sum over samples of the norms of a layer's input and output gradient in that block, multiplied. That costs
     `block_size ** 2` times less than the dense gradient. Add the scores of several steps.
+
+    Args:
+        input: The layer's input.
+        grad_output: The gradient of its output.
+        block_size: 8, 16, 32, 64 or 128.
+        norm: "max" or "l2".
+        feature_dim: -1, or 0 for an input and output of `[features, ...]`.
     """
     check_choice("block_size", block_size, BLOCK_SIZES)
     check_choice("feature_dim", feature_dim, (-1, 0))
@@ -84,7 +102,7 @@ def growth_scores(
 
 
 def grow(layout: Any, scores: Tensor, count: int) -> Tensor:
-    """The layout with the `count` absent blocks that score highest."""
+    """A copy of the layout, with the `count` absent blocks added that are highest in `scores`."""
     flags = torch.from_numpy(as_flags(layout, (2,)))
     if scores.shape != flags.shape:
         raise ValueError(f"scores must have the layout's shape {tuple(flags.shape)}, got {tuple(scores.shape)}")

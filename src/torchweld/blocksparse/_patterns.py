@@ -19,31 +19,38 @@ def _indices(blocks: int, **counts: int) -> tuple[Tensor, Tensor]:
 
 
 def local_layout(blocks: int, window: int) -> Tensor:
-    """Each block sees those fewer than `window` away."""
+    """A `[blocks, blocks]` layout in which each block sees those fewer than `window` away."""
     query, key = _indices(blocks, window=window)
     return (query - key).abs() < window
 
 
 def strided_layout(blocks: int, stride: int) -> Tensor:
-    """Each block sees those within `stride`, and those a multiple of `stride` away."""
+    """A `[blocks, blocks]` layout in which each block sees those within `stride`, and those a multiple of it away."""
     query, key = _indices(blocks, stride=stride)
     return local_layout(blocks, stride) | ((query - key) % stride == 0)
 
 
 def fixed_layout(blocks: int, stride: int, summaries: int = 1) -> Tensor:
-    """Each block sees its own group of `stride`, and the last `summaries` of every group."""
+    """A `[blocks, blocks]` layout in which a block sees its group of `stride`, and every group's last `summaries`."""
     query, key = _indices(blocks, stride=stride, summaries=summaries)
     return (query // stride == key // stride) | (key % stride >= stride - summaries)
 
 
 def global_layout(blocks: int, count: int, window: int = 1) -> Tensor:
-    """The first `count` blocks see all and are seen by all, beside a local window."""
+    """`local_layout`, in which also the first `count` blocks see all and are seen by all."""
     query, key = _indices(blocks, count=count)
     return local_layout(blocks, window) | (query < count) | (key < count)
 
 
 def block_masks(layout: Any, block_size: int, visible: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
-    """The `block_masks` of attention, from `visible(head, query, key)` on broadcast tensors of indices."""
+    """The `block_masks` of `block_sparse_attention` for a layout.
+
+    Args:
+        layout: `[query blocks, key blocks]` or `[heads, query blocks, key blocks]`.
+        block_size: 8, 16, 32, 64 or 128.
+        visible: Called as `visible(head, query, key)` on tensors of indices that broadcast together; True where the
+            query sees the key.
+    """
     check_choice("block_size", block_size, BLOCK_SIZES)
     flags, inside = torch.from_numpy(as_flags(layout)), torch.arange(block_size)
     head, row, column = flags.view(-1, *flags.shape[-2:]).nonzero().t()[..., None, None]
@@ -54,7 +61,15 @@ def block_masks(layout: Any, block_size: int, visible: Callable[[Tensor, Tensor,
 def layout_of(
     visible: Callable[[Tensor, Tensor], Tensor], queries: int, keys: int, block_size: int
 ) -> tuple[Tensor, Tensor]:
-    """The layout and the `block_masks` of any pattern, from `visible(query, key)` on broadcast tensors of indices."""
+    """The layout and the `block_masks` of any pattern of attention.
+
+    Args:
+        visible: Called as `visible(query, key)` on tensors of indices that broadcast together; True where the query
+            sees the key.
+        queries: How many queries there are.
+        keys: How many keys.
+        block_size: 8, 16, 32, 64 or 128.
+    """
     check_choice("block_size", block_size, BLOCK_SIZES)
     check_count("queries", queries, 1)
     check_count("keys", keys, 1)
@@ -81,6 +96,11 @@ def conv_layout(
     """The layout and `block_masks` in which each pixel of a convolution's output sees its window of the image.
 
     Args:
+        height: The image's rows.
+        width: Its columns.
+        kernel_size: The window's side, or its height and width.
+        block_size: 8, 16, 32, 64 or 128.
+        stride: The convolution's stride along both axes.
         is_causal: A query sees no pixel that comes after its own place in the image, row by row.
         transposed: The image's pixels are the queries, and see the outputs in whose window they lie.
     """

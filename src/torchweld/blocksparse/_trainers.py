@@ -44,7 +44,9 @@ def rebuild(layer: HoldsLayouts, *trainers: Trainer, layout: Any = None, name: s
     result does not change. The parameters stay the same objects, and lose their gradients.
 
     Args:
-        layout: By default, the blocks whose gate is not zero.
+        layer: A block-sparse linear layer, convolution or LSTM.
+        *trainers: The optimizers and `EMA`s that hold its parameters.
+        layout: The new layout; by default, the blocks whose gate is not zero.
         name: Which of the layer's layouts: an LSTM also has "input_layout".
     """
     _check(layer, trainers)
@@ -90,7 +92,12 @@ class _Freezer:
 
 
 def freeze_closed_blocks(layer: HoldsLayouts, *trainers: Trainer) -> None:
-    """From now on, steps of these optimizers and averages leave alone each block whose gate is zero, and its state."""
+    """From now on, steps leave alone each block whose gate is zero, and its state.
+
+    Args:
+        layer: A block-sparse layer with a gate.
+        *trainers: The optimizers and `EMA`s whose steps are meant.
+    """
     _check(layer, trainers)
     if getattr(layer, "gate", None) is None:
         raise ValueError('the layer must have a gate: make it with gate="fixed" or "learned"')

@@ -42,7 +42,7 @@ def linear_from_blocksparse(
 
 @torch.no_grad()
 def linear_to_blocksparse(layer: BlockSparseLinear, *, z_order: bool = True) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Blocksparse's layout, weight and gate. A weight norm is applied to the weight; the bias is not included."""
+    """A layer as blocksparse's layout, weight and gate. A weight norm is applied; the bias is not included."""
     layout = layer.layout.t().contiguous()
     order = block_order(layout, z_order)
     return layout, layer._normalized()[order].mT.contiguous(), None if layer.gate is None else layer.gate[order]

@@ -94,13 +94,21 @@ def moment_flags(group: Group) -> dict[str, Any]:
 
 
 class Adam(FusedOptimizer, torch.optim.Adam):
-    """`torch.optim.Adam`. `foreach`, `fused` and `capturable` are accepted and change nothing.
+    """`torch.optim.Adam`, with its arguments and state. `foreach`, `fused` and `capturable` change nothing.
 
     Args:
         max_grad_norm: Clip the gradients' global norm inside the step, and skip the step if it is not finite.
         eps_inside_sqrt: Divide by `sqrt(v + eps)` instead of `sqrt(v) + eps`.
         bias_correction: True corrects the moments. "step" leaves them, and scales the whole step instead.
         clip_sigmas: Clamp the gradient that enters the first moment to this many times `sqrt(v)`.
+        **shared: Four keywords, for all parameters or for one group. `precision` is how 16-bit parameters keep small
+            updates: "master", "remainder" or "stochastic". `state_dtype` is the moments' dtype: `torch.float32` or
+            `torch.bfloat16`. `saturate` clamps each unscaled gradient element to this magnitude. `zero_nonfinite` reads
+            infinite and NaN gradient elements as zero.
+
+    Attributes:
+        grad_norm: The gradients' global norm in the last step, unscaled and before clipping; None if the step did not
+            need it. Every optimizer with `max_grad_norm` has it.
     """
 
     def __init__(
@@ -154,7 +162,7 @@ def _moment_names(amsgrad: bool) -> list[str]:
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with the keywords of our `Adam`."""
+    """`torch.optim.AdamW`, with its arguments and state, and the additions of `Adam`."""
 
     def __init__(
         self,

@@ -40,10 +40,11 @@ class _Follower(FusedOptimizer):
 
 
 class EMA:
-    """Keeps `average += (1 - decay) * (weight - average)` for some tensors, or for a module's parameters.
+    """An exponential moving average of weights: `average += (1 - decay) * (weight - average)`.
 
     Args:
-        decay: May be assigned between updates, also between the replays of a captured update.
+        params: The tensors to follow, or a module for its parameters.
+        decay: The share of the average that an update keeps.
         dtype: The averages' dtype. 16-bit averages are rounded stochastically, or they would never move.
 
     Attributes:
@@ -70,6 +71,7 @@ class EMA:
 
     @property
     def decay(self) -> float:
+        """It may be assigned between updates, also between the replays of a captured update."""
         return self._decay
 
     @decay.setter
@@ -79,6 +81,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self) -> None:
+        """Moves the averages towards the weights. Call it after each step of the optimizer."""
         for before, _ in self._around_update:
             before(self)
         self._follower._step()
@@ -100,10 +103,12 @@ class EMA:
             multi_tensor.copy_(self._weights, kept)
 
     def state_dict(self) -> dict[str, Any]:
+        """The decay, the averages, and the counts that seed their rounding."""
         return {"decay": self.decay, "averages": list(self.averages), "counts": self._follower.state_dict()}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the state of an EMA over weights of the same shapes."""
         if missing := {"decay", "averages", "counts"} - state_dict.keys():
             raise ValueError(f"the state dict lacks {sorted(missing)}: is it an EMA's?")
         shapes = [average.shape for average in self.averages]

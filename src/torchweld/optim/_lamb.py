@@ -39,12 +39,13 @@ def apply_trusted(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[
 class LAMB(FusedOptimizer):
     """Adam's update, scaled for each tensor by the trust ratio `‖weight‖ / ‖update‖`. The default rule is Apex's.
 
+    The arguments not listed here are those of `Adam`.
+
     Args:
         grad_averaging: Weigh the gradient by `1 - beta1` in the first moment, instead of by 1.
         always_adapt: Apply the ratio also in groups with no weight decay, as NVLAMB and DeepSpeed do.
-        min_trust_ratio, max_trust_ratio: Clamp the ratio. It is 1 where either norm is zero.
-
-    The other options are those of `Adam`.
+        min_trust_ratio: The least that the ratio may be. It is 1 where either norm is zero.
+        max_trust_ratio: The most that it may be.
     """
 
     def __init__(

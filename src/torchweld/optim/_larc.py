@@ -31,11 +31,14 @@ class LARC(FusedOptimizer):
     """Wraps an optimizer, ours or torch's, and limits each tensor's step to a share of its norm.
 
     Each gradient is rewritten in place as `(grad + weight_decay * weight) * rate`, and the inner optimizer then steps
-    with no decay of its own. `rate` is `trust_coefficient * ‖weight‖ / (‖grad‖ + weight_decay * ‖weight‖ + eps)`.
-    The groups, state and state dict are the inner optimizer's.
+    with no decay of its own. `rate` is `trust_coefficient * ‖weight‖ / (‖grad‖ + weight_decay * ‖weight‖ + eps)`. The
+    groups, state and state dict are the inner optimizer's.
 
     Args:
+        optimizer: The inner optimizer, with no `max_grad_norm` of its own.
+        trust_coefficient: The share of a tensor's norm that a step may be.
         clip: Use `min(rate / lr, 1)`, so that a step is never longer than without LARC. False gives LARS.
+        eps: Added to the divisor of `rate`.
         max_grad_norm: Clip the gradients' global norm first.
     """
 
@@ -82,12 +85,15 @@ class LARC(FusedOptimizer):
         return getattr(self.optimizer, "_step_supports_amp_scaling", False)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group to the inner optimizer."""
         self.optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state dict."""
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads the inner optimizer's state dict."""
         self.optimizer.load_state_dict(state_dict)
 
     def _step(self) -> None:

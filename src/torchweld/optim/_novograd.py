@@ -42,9 +42,11 @@ def novograd_rule(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[
 class NovoGrad(FusedOptimizer):
     """Momentum, divided by a running average of each tensor's gradient norm. The default rule is Apex's.
 
+    The arguments not listed here are those of `Adam`.
+
     Args:
-        max_grad_norm: Clip the gradients' global norm inside the step, and skip the step if it is not finite.
         decoupled_weight_decay: If False, the division and the decay both go inside the momentum, as in the paper.
+        bias_correction: Whether the momentum and the average are corrected for starting at zero.
         grad_averaging: Weigh the gradient by `1 - beta1` in the momentum, instead of by 1.
         norm_type: 2, or `math.inf` for the largest magnitude.
         init_zero: Start the average at zero instead of at the first gradient's norm.

@@ -27,6 +27,7 @@ def mask_2_4(weight: Tensor, pattern: str = "1d") -> Tensor:
     """The boolean mask that keeps the most magnitude of a `[out, in, ...]` weight, laid out as the weight is.
 
     Args:
+        weight: Its input channels are a multiple of 4, and for "2d" its outputs too.
         pattern: "1d" keeps 2 of every 4 input channels. "2d" also keeps 2 of every 4 output channels, so that the
             transpose is sparse too; it is the best of all 90 patterns for each 4 x 4 block.
     """

@@ -15,11 +15,13 @@ from torchweld.sparsity._search import check_search, search_permutation
 
 @dataclasses.dataclass(frozen=True)
 class PermutationReport:
-    """Print it for a summary.
+    """What `permute_channels` did. Print it for a summary.
 
     Attributes:
-        permuted, pinned: The weights whose input channels were searched, and those whose order the model depends on.
-        kept_before, kept_after: The share of all these weights' magnitude that 1-D masks keep.
+        permuted: The weights whose input channels were searched.
+        pinned: Those whose order the model depends on.
+        kept_before: The share of all these weights' magnitude that 1-D masks kept before.
+        kept_after: The share that they keep now.
         search_seconds: The wall time of the searches, without tracing.
     """
 
@@ -68,10 +70,13 @@ def permute_channels(
 
     Layers that read the same channels share one order, and all that produces those channels follows it.
 
+    `strategy`, `group_size` and `escapes` are those of `search_permutation`.
+
     Args:
-        args, kwargs: An example input, with which `torch.export` traces the model in training and in evaluation.
-        select: As `Pruner`'s.
-        strategy, group_size, escapes: As `search_permutation`'s.
+        model: It computes the same function afterwards.
+        args: An example input, with which `torch.export` traces the model in training and in evaluation.
+        kwargs: The example's keywords.
+        select: Which weights will be pruned, as `Pruner` takes it.
     """
     names: dict[Tensor, str] = {weight: name for name, weight in chosen_weights(model, select).items()}
     check_search(max((weight.shape[1] for weight in names), default=0), strategy, group_size, escapes)

@@ -16,7 +16,8 @@ class Pruner:
     """Holds the 2:4 masks of one model. The model's modules and `state_dict` keys stay as they are.
 
     Args:
-        pattern: As `mask_2_4`'s.
+        model: It stays dense until `prune` is called.
+        pattern: "1d" or "2d", as `mask_2_4` takes it.
         select: Given the name and the weight of each linear, convolution and attention layer, whether to prune it. By
             default those that sparse tensor cores take: outputs in eights, and inputs in sixteens.
         keep_pruned: Keep the removed values on the CPU, so that `restore` and a later `prune` can use them.
@@ -85,6 +86,7 @@ class Pruner:
         attach_masks(optimizer, self._masks)
 
     def state_dict(self) -> dict[str, Any]:
+        """The masks, and with `keep_pruned` the removed values. For a sharded model, every rank must call it."""
         return {"masks": {name: gathered(mask) for name, mask in self.masks.items()}, "pruned": dict(self._pruned)}
 
     @torch.no_grad()

@@ -126,10 +126,12 @@ def search_permutation(
     """An order of input channels such that a 1-D 2:4 mask keeps at least as much of `weight[:, order]` as of `weight`.
 
     Args:
+        weight: `[out, in, ...]`, with its input channels a multiple of 4.
         strategy: "exhaustive" ends when no `group_size` channels from whole stripes of four have a better arrangement.
             "swap" ends when no exchange of two channels gains.
         group_size: 8 or 12. The time grows with the channels' square, or their cube.
         escapes: How many times to disturb the result at random and search on.
+        seed: That of the escapes.
     """
     check_weight(weight)
     channels = weight.shape[1]

@@ -28,11 +28,16 @@ def varlen_attention(
 
     Args:
         query: `[tokens, heads, size]`.
-        key, value: `[key tokens, key heads, size]`. The key heads divide the heads, and each serves adjacent ones.
+        key: `[key tokens, key heads, size]`. The key heads divide the heads, and each serves adjacent ones.
+        value: Of the key's shape.
         cu_seqlens: Where each sequence begins, and where the last ends: `[0, 3, 8]` for lengths 3 and 5.
         cu_seqlens_k: The same for the keys, if they differ.
+        dropout_p: Dropout on the probabilities. As in torch's attention, it applies whenever it is above 0.
         is_causal: Query `i` of a sequence sees its keys 0 to `i`.
         scale: Multiplies the scores; `size ** -0.5` by default.
+
+    Returns:
+        `[tokens, heads, size]`.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_float(name, tensor)

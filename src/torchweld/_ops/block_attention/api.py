@@ -40,7 +40,8 @@ def block_sparse_attention(
 
     Args:
         query: `[batch, heads, queries, size]`. The last block of queries, and of keys, may be short.
-        key, value: `[batch, key heads, keys, size]`. The key heads divide the heads, and each serves adjacent ones.
+        key: `[batch, key heads, keys, size]`. The key heads divide the heads, and each serves adjacent ones.
+        value: Of the key's shape.
         layout: Boolean, `[query blocks, key blocks]` or `[heads, query blocks, key blocks]`; True where they attend.
             One on the CPU is copied to the device on each call.
         block_size: 16, 32, 64 or 128.
@@ -48,7 +49,11 @@ def block_sparse_attention(
         block_masks: Boolean, `[blocks, block_size, block_size]`; True where a query sees a key. There is one for each
             True of `layout`, in row-major order.
         key_lengths: `[batch]`: how many of each sample's keys are real. The rest are never read.
+        dropout_p: Dropout on the probabilities. As in torch's attention, it applies whenever it is above 0.
         scale: Multiplies the scores; `size ** -0.5` by default.
+
+    Returns:
+        `[batch, heads, queries, size]`.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_float(name, tensor)

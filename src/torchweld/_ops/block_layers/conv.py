@@ -72,36 +72,60 @@ class _BlockSparseConvTranspose(_BlockSparseConv):
 
 
 class BlockSparseConv1d(_BlockSparseConv):
-    """`block_sparse_conv` on `[batch, channels, length]`, with the options of `BlockSparseLinear`."""
+    """`torch.nn.Conv1d` between only some blocks of channels, on `block_sparse_conv`.
+
+    `layout`, `block_size`, `gate` and `weight_norm` are those of `BlockSparseLinear`. The other arguments are torch's,
+    with the padding in numbers only.
+    """
 
     _dims = 1
 
 
 class BlockSparseConv2d(_BlockSparseConv):
-    """`block_sparse_conv` on images, with the options of `BlockSparseLinear`."""
+    """`torch.nn.Conv2d` between only some blocks of channels, on `block_sparse_conv`.
+
+    `layout`, `block_size`, `gate` and `weight_norm` are those of `BlockSparseLinear`. The other arguments are torch's,
+    with the padding in numbers only.
+    """
 
     _dims = 2
 
 
 class BlockSparseConv3d(_BlockSparseConv):
-    """`block_sparse_conv` on volumes, with the options of `BlockSparseLinear`."""
+    """`torch.nn.Conv3d` between only some blocks of channels, on `block_sparse_conv`.
+
+    `layout`, `block_size`, `gate` and `weight_norm` are those of `BlockSparseLinear`. The other arguments are torch's,
+    with the padding in numbers only.
+    """
 
     _dims = 3
 
 
 class BlockSparseConvTranspose1d(_BlockSparseConvTranspose):
-    """The transposed `BlockSparseConv1d`, with an `output_padding` keyword. `to_dense` has outputs first."""
+    """`torch.nn.ConvTranspose1d` between only some blocks of channels, on `block_sparse_conv_transpose`.
+
+    `layout`, `block_size`, `gate` and `weight_norm` are those of `BlockSparseLinear`, and the other arguments are
+    torch's. Unlike torch's weight, the layout and `to_dense` have outputs before inputs.
+    """
 
     _dims = 1
 
 
 class BlockSparseConvTranspose2d(_BlockSparseConvTranspose):
-    """The transposed `BlockSparseConv2d`, with an `output_padding` keyword. `to_dense` has outputs first."""
+    """`torch.nn.ConvTranspose2d` between only some blocks of channels, on `block_sparse_conv_transpose`.
+
+    `layout`, `block_size`, `gate` and `weight_norm` are those of `BlockSparseLinear`, and the other arguments are
+    torch's. Unlike torch's weight, the layout and `to_dense` have outputs before inputs.
+    """
 
     _dims = 2
 
 
 class BlockSparseConvTranspose3d(_BlockSparseConvTranspose):
-    """The transposed `BlockSparseConv3d`, with an `output_padding` keyword. `to_dense` has outputs first."""
+    """`torch.nn.ConvTranspose3d` between only some blocks of channels, on `block_sparse_conv_transpose`.
+
+    `layout`, `block_size`, `gate` and `weight_norm` are those of `BlockSparseLinear`, and the other arguments are
+    torch's. Unlike torch's weight, the layout and `to_dense` have outputs before inputs.
+    """
 
     _dims = 3

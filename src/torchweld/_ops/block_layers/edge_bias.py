@@ -25,12 +25,19 @@ def _padded_taps(size: int, taps: int, stride: int, padding: int, dilation: int,
 
 
 class ConvEdgeBias(torch.nn.Module):
-    """Follows a convolution. Outputs whose padded taps are the same share a `weight` and a `bias` for each channel.
+    """A learned gain and bias for the outputs of a convolution that read its padding. The interior passes unchanged.
 
-    The interior passes unchanged. Both parameters are `[kinds of edge, channels]`, in order of first position.
+    It follows the convolution. The arguments not listed here are that layer's.
 
     Args:
-        input_size: The convolution's input's, without batch and channels. The other arguments are also that layer's.
+        num_features: The convolution's output channels.
+        input_size: The size of its input, without batch and channels.
+        transposed: Whether it is a transposed convolution.
+
+    Attributes:
+        weight: `[kinds of edge, channels]`, in order of first position. Outputs whose padded taps are the same are of
+            one kind.
+        bias: Of the same shape.
     """
 
     _kinds: Tensor

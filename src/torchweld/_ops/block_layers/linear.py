@@ -71,12 +71,20 @@ class BlockSparseLayer(HoldsLayouts):
 class BlockSparseLinear(BlockSparseLayer):
     """A linear layer that stores and multiplies only some blocks of its weight.
 
+    The layout is part of its `state_dict`. Loading another layout of the same shape resizes the weight to fit it.
+
     Args:
-        layout: Boolean `[out blocks, in blocks]`.
+        layout: Boolean `[out blocks, in blocks]`, or a `BlockLayout`.
         block_size: 8, 16, 32, 64 or 128.
+        bias: Whether the layer has a bias.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
         feature_dim: -1, or 0 for an input and output of `[features, ...]`.
         gate: A factor on each block, from 1: "fixed" is a buffer, which pruning sets, and "learned" a parameter.
         weight_norm: Scale each output's weights to a norm of its learned `gain`.
+
+    Attributes:
+        weight: `[blocks, block_size, block_size]`: the stored blocks, in row-major order.
     """
 
     def __init__(
@@ -116,7 +124,15 @@ class BlockSparseLinear(BlockSparseLayer):
     def from_dense(
         cls, weight: Tensor, block_size: int, bias: Tensor | None = None, *, layout: Any = None, **options: Any
     ) -> Self:
-        """Copies an `[out, in]` weight's blocks: those of `layout`, or all that are not zero."""
+        """A layer with a copy of a dense weight's blocks.
+
+        Args:
+            weight: `[out, in]`, in whole blocks.
+            block_size: 8, 16, 32, 64 or 128.
+            bias: `[out]`. Without it, the layer has none.
+            layout: Which blocks to take; by default, all that are not zero.
+            **options: The layer's `feature_dim`, `gate` and `weight_norm`.
+        """
         check_float("weight", weight)
         check_choice("block_size", block_size, BLOCK_SIZES)
         if weight.dim() != 2 or weight.shape[0] % block_size or weight.shape[1] % block_size:
@@ -129,7 +145,7 @@ class BlockSparseLinear(BlockSparseLayer):
 
     @classmethod
     def from_bsr(cls, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Self:
-        """Copies a matrix in torch's `sparse_bsr` layout."""
+        """A layer with a copy of a matrix in torch's `sparse_bsr` layout. `bias` and `options` are `from_dense`'s."""
         if weight.layout != torch.sparse_bsr or weight.dim() != 2 or len(set(weight.values().shape[1:])) != 1:
             raise ValueError(f"weight must be a sparse_bsr matrix of square blocks, got {weight.layout} {weight.shape}")
         height, width = (size // weight.values().shape[-1] for size in weight.shape)

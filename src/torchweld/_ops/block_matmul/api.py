@@ -60,8 +60,10 @@ def block_sparse_linear(
     """`torch.nn.functional.linear` with only some blocks of the weight.
 
     Args:
+        input: `[..., in features]`.
         weight: `[blocks, size, size]`: the stored blocks of the `[out, in]` matrix, in row-major order.
-        layout: Of `[out blocks, in blocks]`.
+        layout: A `BlockLayout` of `[out blocks, in blocks]`.
+        bias: `[out features]`.
         gate: `[blocks]`, a factor on each block.
         feature_dim: -1, or 0 for an input and output of `[features, ...]`.
     """
@@ -135,9 +137,13 @@ def block_sparse_conv(
 ) -> Tensor:
     """Torch's convolution in 1 to 3 dimensions, between only some blocks of channels. It works channels-last.
 
+    `bias`, `stride`, `padding` and `dilation` are torch's, with the padding in numbers only.
+
     Args:
+        input: `[batch, in channels]` and 1 to 3 more dimensions.
         weight: `[blocks, *taps, size, size]`, with output channels before input channels.
-        layout, gate: As for `block_sparse_linear`.
+        layout: A `BlockLayout` of `[out blocks, in blocks]`.
+        gate: `[blocks]`, a factor on each block.
     """
     return _convolve(input, weight, layout, bias, gate, (stride, padding, dilation), None)
 
@@ -154,7 +160,11 @@ def block_sparse_conv_transpose(
     *,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """Torch's transposed convolution. Unlike torch's, its weight and layout still have outputs before inputs."""
+    """Torch's transposed convolution in 1 to 3 dimensions, between only some blocks of channels.
+
+    It takes the arguments of `block_sparse_conv`, and torch's `output_padding`. Unlike torch's, its weight and layout
+    have outputs before inputs.
+    """
     return _convolve(input, weight, layout, bias, gate, (stride, padding, dilation), output_padding)
 
 
@@ -169,11 +179,16 @@ def _by_token(name: str, tensor: Tensor, layout: BlockLayout, side: int, size: i
 
 
 def block_sparse_scores(query: Tensor, key: Tensor, layout: BlockLayout, *, block_size: int) -> Tensor:
-    """The stored blocks of `query @ key.mT`, as `[..., blocks, block_size, block_size]`.
+    """The stored blocks of `query @ key.mT`.
 
     Args:
-        query, key: `[..., tokens, size]`. If the layout has heads they are `[..., heads, tokens, size]`, and the
-            result holds one head's blocks after another's.
+        query: `[..., queries, size]`, or `[..., heads, queries, size]` if the layout has heads.
+        key: The same for the keys.
+        layout: A `BlockLayout` of `[query blocks, key blocks]` or `[heads, query blocks, key blocks]`.
+        block_size: 8, 16, 32, 64 or 128.
+
+    Returns:
+        `[..., blocks, block_size, block_size]`, in row-major order, and one head's blocks after another's.
     """
     check_layout(layout, heads=True)
     check_choice("block_size", block_size, BLOCK_SIZES)
@@ -187,7 +202,14 @@ def block_sparse_scores(query: Tensor, key: Tensor, layout: BlockLayout, *, bloc
 
 
 def block_sparse_matmul(blocks: Tensor, value: Tensor, layout: BlockLayout, *, transpose: bool = False) -> Tensor:
-    """`matrix @ value`, or `matrix.mT @ value`, where `blocks` is a matrix as `block_sparse_scores` gives it."""
+    """`matrix @ value` for a block-sparse matrix.
+
+    Args:
+        blocks: The matrix, as `block_sparse_scores` gives it.
+        value: `[..., tokens, size]`, or `[..., heads, tokens, size]` if the layout has heads.
+        layout: The matrix's `BlockLayout`.
+        transpose: Give `matrix.mT @ value`.
+    """
     check_layout(layout, heads=True)
     size = check_blocks("blocks", blocks, layout, -3)
     right = _by_token("value", value, layout, -2 if transpose else -1, size)

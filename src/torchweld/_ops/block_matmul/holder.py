@@ -49,7 +49,7 @@ class HoldsLayouts(torch.nn.Module):
 
     @property
     def layout(self) -> Any:
-        """A copy of the layout, as booleans on the CPU."""
+        """A copy of the layout, as booleans on the CPU; None for an LSTM that has none."""
         return self._mask("layout")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -37,6 +37,7 @@ class BlockLayout:
 
     Attributes:
         shape: That of `layout`.
+        grid: The block rows and block columns of that one matrix.
         blocks: How many are stored.
     """
 

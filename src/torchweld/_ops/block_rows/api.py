@@ -23,9 +23,12 @@ def block_sparse_softmax(
     """The softmax of `blocks * scale` over each query's stored keys. A query that sees none gives zeros.
 
     Args:
-        blocks: As `block_sparse_scores` gives them.
-        is_causal, block_masks: As for `block_sparse_attention`.
+        blocks: The scores, as `block_sparse_scores` gives them.
+        layout: Their `BlockLayout`.
+        scale: Multiplies the scores.
+        is_causal: Query `i` sees no key after `i`.
         prefix: `is_causal` hides none of the keys before this one.
+        block_masks: Boolean, `[blocks, block_size, block_size]`; True where a query sees a key.
     """
     check_layout(layout, heads=True)
     check_blocks("blocks", blocks, layout, -3)
@@ -39,9 +42,13 @@ def block_sparse_softmax(
 def block_sparse_weight_norm(
     weight: Tensor, layout: BlockLayout, gain: Tensor | None = None, eps: float = 1e-12
 ) -> Tensor:
-    """Scales each output feature's weights, over all its blocks and taps, to a norm of `gain`, or 1.
+    """Scales each output feature's weights, over all its blocks and taps, to a norm of `gain`.
 
-    A sum of squares under `eps` counts as `eps`.
+    Args:
+        weight: `[blocks, *taps, size, size]`, as `block_sparse_linear` or `block_sparse_conv` takes it.
+        layout: A `BlockLayout` of `[out blocks, in blocks]`.
+        gain: `[out features]`; 1 by default.
+        eps: A sum of squares under this counts as this.
     """
     check_layout(layout)
     check_operand("gain", gain, (layout.grid[0] * check_blocks("weight", weight, layout, 0),), weight)

@@ -142,7 +142,14 @@ def group_norm(
 def channel_affine(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, *, activation: str = "identity"
 ) -> Tensor:
-    """`activation(input * weight + bias)` on `[batch, channels, ...]`, with one weight and bias for each channel."""
+    """`activation(input * weight + bias)`, with one weight and bias for each channel.
+
+    Args:
+        input: `[batch, channels, ...]`. The result has its dtype and layout.
+        weight: `[channels]`, or None.
+        bias: `[channels]`, or None.
+        activation: One of `bias_activation`'s.
+    """
     _check(input, 0.0, activation, weight=weight, bias=bias)
     return affine(gapless(input), None, weight, bias, None, None, form=Form(0.0, activation, input.dtype, False))
 
@@ -187,26 +194,59 @@ class _BatchNorm(Activated):
 
 
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):  # type: ignore[misc]
-    """`torch.nn.BatchNorm1d` on `batch_norm`, with an `activation` keyword. `forward` also takes a residual."""
+    """`torch.nn.BatchNorm1d` on `batch_norm`, with torch's arguments and state.
+
+    `norm(input, residual=residual)` adds the residual before the activation.
+
+    Args:
+        activation: One of `bias_activation`'s. With a residual, "relu" or "identity".
+    """
 
 
 class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):  # type: ignore[misc]
-    """`torch.nn.BatchNorm2d` on `batch_norm`, with an `activation` keyword. `forward` also takes a residual."""
+    """`torch.nn.BatchNorm2d` on `batch_norm`, with torch's arguments and state.
+
+    `norm(input, residual=residual)` adds the residual before the activation.
+
+    Args:
+        activation: One of `bias_activation`'s. With a residual, "relu" or "identity".
+    """
 
 
 class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):  # type: ignore[misc]
-    """`torch.nn.BatchNorm3d` on `batch_norm`, with an `activation` keyword. `forward` also takes a residual."""
+    """`torch.nn.BatchNorm3d` on `batch_norm`, with torch's arguments and state.
+
+    `norm(input, residual=residual)` adds the residual before the activation.
+
+    Args:
+        activation: One of `bias_activation`'s. With a residual, "relu" or "identity".
+    """
 
 
 class GroupNorm(Activated, torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm` on `group_norm`, with an `activation` keyword."""
+    """`torch.nn.GroupNorm` on `group_norm`, with torch's arguments and state.
+
+    Args:
+        activation: One of `bias_activation`'s.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation)
 
 
 class FrozenBatchNorm2d(torch.nn.Module):
-    """Torchvision's, whose weight, bias and statistics are all buffers. `forward` also takes a residual."""
+    """`torchvision.ops.FrozenBatchNorm2d` on `batch_norm`: the weight, the bias and the statistics are all buffers.
+
+    It loads an ordinary batch norm's state too. `norm(input, residual=residual)` adds the residual before the
+    activation.
+
+    Args:
+        num_features: The channels.
+        eps: Added to the variance.
+        activation: One of `bias_activation`'s. With a residual, "relu" or "identity".
+        device: Where the buffers are made.
+        dtype: The buffers' dtype.
+    """
 
     weight: Tensor
     bias: Tensor

@@ -12,9 +12,14 @@ from torchweld._ops.concrete.autograd import ConcreteGate
 def concrete_gate(
     log_alpha: Tensor, temperature: float = 2 / 3, low: float = -0.1, high: float = 1.1, *, training: bool = True
 ) -> Tensor:
-    """`sigmoid((log_alpha + logistic noise) / temperature)`, stretched from `low` to `high` and clamped to 0 and 1.
+    """The hard concrete gate: `sigmoid((log_alpha + logistic noise) / temperature)`, stretched, and clamped to 0 and 1.
 
-    Out of training there is no noise, and the temperature is 1.
+    Args:
+        log_alpha: The gates' learned logits, of any shape.
+        temperature: The lower it is, the more gates are exactly 0 or 1.
+        low: What a sigmoid of 0 is stretched to.
+        high: What a sigmoid of 1 is stretched to.
+        training: If False, there is no noise, and the temperature is 1.
     """
     check_float("log_alpha", log_alpha)
     if not (temperature > 0 and low < high):

@@ -84,7 +84,7 @@ def conv1d(
     mask: Tensor | None = None,
     activation: str = "identity",
 ) -> Tensor:
-    """`torch.nn.functional.conv1d`, with the keywords of `Epilogue`."""
+    """`torch.nn.functional.conv1d`, with the `scale`, `residual`, `mask` and `activation` of `conv2d`."""
     return _convolve(1, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
@@ -102,7 +102,16 @@ def conv2d(
     mask: Tensor | None = None,
     activation: str = "identity",
 ) -> Tensor:
-    """`torch.nn.functional.conv2d`, with the keywords of `Epilogue`."""
+    """`activation((torch.nn.functional.conv2d(...) * scale + bias + residual) * mask)`.
+
+    All that follows the convolution takes one pass, and the convolution's own output is not kept for backward.
+
+    Args:
+        scale: One constant for each output channel. For a scale that learns, use `channel_affine`.
+        residual: Of the output's shape. It is cast to the output's dtype.
+        mask: Booleans, or bytes of 0 and 1, that broadcast to the output.
+        activation: "identity" or "relu".
+    """
     return _convolve(2, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
@@ -120,7 +129,7 @@ def conv3d(
     mask: Tensor | None = None,
     activation: str = "identity",
 ) -> Tensor:
-    """`torch.nn.functional.conv3d`, with the keywords of `Epilogue`."""
+    """`torch.nn.functional.conv3d`, with the `scale`, `residual`, `mask` and `activation` of `conv2d`."""
     return _convolve(3, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
@@ -138,12 +147,30 @@ class _Conv(Activated):
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):  # type: ignore[misc]
-    """`torch.nn.Conv1d` on `conv1d`, with an `activation` keyword. `forward` also takes a residual and a mask."""
+    """`torch.nn.Conv1d` on `conv1d`, with torch's arguments and state.
+
+    `conv(input, residual=residual, mask=mask)` takes the function's residual and mask.
+
+    Args:
+        activation: "identity" or "relu".
+    """
 
 
 class Conv2d(_Conv, torch.nn.Conv2d):  # type: ignore[misc]
-    """`torch.nn.Conv2d` on `conv2d`, with an `activation` keyword. `forward` also takes a residual and a mask."""
+    """`torch.nn.Conv2d` on `conv2d`, with torch's arguments and state.
+
+    `conv(input, residual=residual, mask=mask)` takes the function's residual and mask.
+
+    Args:
+        activation: "identity" or "relu".
+    """
 
 
 class Conv3d(_Conv, torch.nn.Conv3d):  # type: ignore[misc]
-    """`torch.nn.Conv3d` on `conv3d`, with an `activation` keyword. `forward` also takes a residual and a mask."""
+    """`torch.nn.Conv3d` on `conv3d`, with torch's arguments and state.
+
+    `conv(input, residual=residual, mask=mask)` takes the function's residual and mask.
+
+    Args:
+        activation: "identity" or "relu".
+    """

@@ -13,10 +13,21 @@ from torchweld._ops.conv.pointwise import convolve_with_port, is_pointwise, is_p
 
 
 class FrozenBottleneck(torch.nn.Module):
-    """Three convolutions, each followed by one pass. It loads the state of torchvision's `Bottleneck`.
+    """A ResNet bottleneck with frozen batch norms. It loads the state of torchvision's `Bottleneck`.
+
+    Each convolution is followed by one pass. The shortcut has a convolution if the stride or the channels call for one.
 
     Args:
+        in_channels: The input's channels.
+        bottleneck_channels: Those of the 3 x 3 convolution.
+        out_channels: The output's.
+        stride: The block's stride.
+        groups: The 3 x 3 convolution's groups.
+        dilation: The 3 x 3 convolution's dilation.
         stride_first: Put the stride on the first 1 x 1 convolution, as Caffe's ResNets have it, not on the 3 x 3.
+        eps: That of the norms.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
     """
 
     def __init__(

@@ -56,6 +56,9 @@ def mlp(
     """Linear layers with an activation between them. Each bias, activation and bias gradient shares one pass.
 
     Args:
+        input: `[..., features]`.
+        weights: Each layer's `[out, in]` weight.
+        biases: Each layer's bias, or None.
         activation: One of `bias_activation`'s. Two weights with "gelu" make dense + GELU + dense.
         activate_last: Apply the activation after the last layer too.
         recompute: Compute activations again in backward instead of keeping them. ReLU keeps only one tensor anyway.
@@ -84,7 +87,20 @@ def mlp(
 
 
 class MLP(torch.nn.Module):
-    """`mlp` over `layers`, a list of `torch.nn.Linear` from each of `sizes` to the next."""
+    """`mlp` with its own layers.
+
+    Args:
+        sizes: The input's features, then each layer's outputs.
+        bias: Whether the layers have biases.
+        activation: One of `bias_activation`'s.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
+        activate_last: Apply the activation after the last layer too.
+        recompute: Compute activations again in backward instead of keeping them.
+
+    Attributes:
+        layers: The `torch.nn.Linear` layers. They hold the parameters and are not called.
+    """
 
     def __init__(
         self,

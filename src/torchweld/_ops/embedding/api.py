@@ -68,7 +68,11 @@ def embedding(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.embedding`. A row's dense gradient is summed in fp32, in a fixed order."""
+    """`torch.nn.functional.embedding`. A row's dense gradient is summed in fp32, in a fixed order.
+
+    Args:
+        out_dtype: The output's dtype; by default the weight's.
+    """
     check_lookup(input, weight, None, "take")
     options = Options(input.numel(), "take", _padding_row(padding_idx, weight), False, out_dtype or weight.dtype)
     _renormalize(weight, input, max_norm, norm_type)
@@ -91,7 +95,11 @@ def embedding_bag(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.embedding_bag`. Bags and gradients are summed in fp32, in a fixed order."""
+    """`torch.nn.functional.embedding_bag`. Bags and gradients are summed in fp32, in a fixed order.
+
+    Args:
+        out_dtype: The output's dtype; by default the weight's.
+    """
     if isinstance(input, Tensor) and input.is_nested:
         jagged: Any = input
         input, offsets, include_last_offset = jagged.values(), jagged.offsets(), True
@@ -115,7 +123,7 @@ def embedding_bag(
 
 
 class Embedding(torch.nn.Embedding):
-    """`torch.nn.Embedding` on `embedding`."""
+    """`torch.nn.Embedding` on `embedding`, with torch's arguments and state."""
 
     def forward(self, input: Tensor) -> Tensor:
         return embedding(
@@ -124,7 +132,7 @@ class Embedding(torch.nn.Embedding):
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag` on `embedding_bag`."""
+    """`torch.nn.EmbeddingBag` on `embedding_bag`, with torch's arguments and state."""
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         return embedding_bag(

@@ -27,14 +27,21 @@ def batch_of(
 
 
 class EmbeddingTables(torch.nn.Module):
-    """A table for each categorical feature. `weight` holds them end to end, each drawn from ±1 / sqrt(its rows).
+    """An embedding table for each categorical feature, all looked up in one launch.
 
     Args:
         num_embeddings: Each table's rows.
+        embedding_dim: The width of every table.
         mode: How a bag of several ids is pooled: "sum" or "mean".
         sparse: Give `weight` a sparse gradient. An optimizer with `in_backward=True` leaves it none.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
         hash_ids: Take each id modulo its table's rows. Otherwise an id outside its table is an error.
         out_dtype: The output's dtype; by default the weight's.
+
+    Attributes:
+        weight: The tables end to end, each drawn from ±1 / sqrt(its rows).
+        starts: The row of `weight` at which each table begins, and where the last ends.
     """
 
     starts: Tensor
@@ -86,13 +93,14 @@ class EmbeddingTables(torch.nn.Module):
             table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        """`[batch, tables, width]`.
+        """Looks up a batch, and returns `[batch, tables, width]`.
 
         Args:
             input: `[batch, tables]` for one id a feature, `[batch, tables, length]` for bags of one length, or a vector
                 of ids with `offsets`.
             offsets: Where each ragged bag starts, and where the last ends: all of the first table's bags, then all of
                 the second's, and so on. That is `tables * batch + 1` values.
+            per_sample_weights: A factor on each id, of the input's shape. The mode must be "sum".
         """
         tables, weight = len(self.num_embeddings), self.weight
         batch = batch_of(input, offsets, per_sample_weights, tables, self)

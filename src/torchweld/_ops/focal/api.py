@@ -44,8 +44,13 @@ def sigmoid_focal_loss(
     """`torchvision.ops.sigmoid_focal_loss` in one pass each way, from dense targets or class ids.
 
     Args:
+        inputs: The logits.
         targets: Floats of the inputs' shape; or for `[..., classes]` inputs, one integer for each row: its class, -1
             for background, or `ignore_index`. An ignored row gives zeros, and a mean leaves it out.
+        alpha: The weight of positives, against `1 - alpha` for negatives; -1 for no weighting.
+        gamma: The exponent of the focal factor.
+        reduction: "none", "mean" or "sum".
+        ignore_index: The class id of a row that does not count.
         label_smoothing: The cross entropy's targets become `targets * (1 - s) + s / 2`. The focal weights keep theirs.
         out_dtype: The loss's dtype. By default the inputs', or fp32 under autocast. A sum soon overflows fp16.
     """
@@ -65,7 +70,7 @@ def sigmoid_focal_loss(
 
 
 class SigmoidFocalLoss(torch.nn.Module):
-    """`sigmoid_focal_loss` with fixed options."""
+    """`sigmoid_focal_loss` as a module, with that function's options."""
 
     def __init__(
         self,

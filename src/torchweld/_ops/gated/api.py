@@ -28,12 +28,21 @@ def gated(gate: Tensor, up: Tensor | None, activation: str, p: float = 0.0) -> T
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    """`silu(gate) * up`. Without `up`, the two are the first and second halves of `gate`'s last dimension."""
+    """`silu(gate) * up`, in one pass each way.
+
+    Args:
+        gate: `[..., width]`; or without `up`, the gate and then `up` along a last dimension of `2 * width`.
+        up: Of the gate's shape.
+    """
     return gated(gate, up, "silu")
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") -> Tensor:
-    """`gelu(gate, approximate) * up`, or the same of the two halves of `gate`."""
+    """`gelu(gate) * up`, with the arguments of `swiglu`.
+
+    Args:
+        approximate: "none" or "tanh", as for torch's GELU.
+    """
     check_choice("approximate", approximate, ("none", "tanh"))
     return gated(gate, up, "gelu" if approximate == "none" else "gelu_tanh")
 
@@ -46,7 +55,7 @@ class SwiGLU(torch.nn.Module):
 
 
 class GeGLU(torch.nn.Module):
-    """`geglu` as a module."""
+    """`geglu` as a module, with that function's `approximate`."""
 
     def __init__(self, *, approximate: str = "none") -> None:
         check_choice("approximate", approximate, ("none", "tanh"))

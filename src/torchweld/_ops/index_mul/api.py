@@ -15,7 +15,8 @@ def index_mul_2d(table: Tensor, factors: Tensor, index: Tensor) -> Tensor:
     """`table[index] * factors`, which keeps no copy of the gathered rows. It has derivatives of every order.
 
     Args:
-        table, factors: `[rows, width]` and `[count, width]`.
+        table: `[rows, width]`.
+        factors: `[count, width]`.
         index: `count` rows of the table, as int32 or int64.
     """
     for name, matrix in (("table", table), ("factors", factors)):

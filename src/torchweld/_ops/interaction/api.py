@@ -11,7 +11,9 @@ from torchweld._ops.interaction.autograd import Interaction
 
 
 def dot_interaction(features: Tensor, *, dense: Tensor | None = None, self_interaction: bool = False) -> Tensor:
-    """DLRM's: the first vector, the products of pairs (1, 0), (2, 0), (2, 1) and so on, and zeros to a multiple of 8.
+    """DLRM's interaction: the first vector, then the dot product of each pair of vectors.
+
+    The pairs run (1, 0), (2, 0), (2, 1) and so on. Zeros pad each row of the result to a multiple of 8.
 
     Args:
         features: `[batch, count, width]`.
@@ -31,14 +33,14 @@ def dot_interaction(features: Tensor, *, dense: Tensor | None = None, self_inter
 
 
 class DotInteraction(torch.nn.Module):
-    """`dot_interaction`. `out_features` gives its output's width for the layer that follows."""
+    """`dot_interaction` as a module, with that function's `self_interaction`."""
 
     def __init__(self, *, self_interaction: bool = False) -> None:
         super().__init__()
         self.self_interaction = self_interaction
 
     def out_features(self, count: int, width: int) -> int:
-        """`count` includes the dense vector."""
+        """The output's width for `count` vectors of `width` features. `count` includes the dense vector."""
         return reference.output_width(count, width, self.self_interaction)
 
     def forward(self, features: Tensor, *, dense: Tensor | None = None) -> Tensor:

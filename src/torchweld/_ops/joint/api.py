@@ -47,10 +47,18 @@ def transducer_joint(
     """`dropout(activation(encoder[:, :, None] + decoder[:, None]))`, with zeros past either length.
 
     Args:
-        encoder, decoder: `[batch, frames, width]` and `[batch, labels + 1, width]`.
+        encoder: `[batch, frames, width]`.
+        decoder: `[batch, labels + 1, width]`.
+        encoder_lengths: `[batch]`: each sample's frames. By default, all.
+        decoder_lengths: `[batch]`: each sample's labels plus 1. By default, all.
         activation: One of `bias_activation`'s.
+        dropout_p: The share of the result that is dropped.
+        training: If False, there is no dropout.
         packed_rows: Return `[packed_rows, width]` with no padding between samples, as `rnnt_loss` takes it. It is at
             least the sum of `encoder_lengths * decoder_lengths`, and any further rows are zeros.
+
+    Returns:
+        `[batch, frames, labels + 1, width]`, unless it is packed.
     """
     lengths = encoder_lengths, decoder_lengths
     return padded_joint(encoder, decoder, *lengths, activation, dropout_p, training, packed_rows, 0.0)
@@ -82,7 +90,12 @@ def padded_joint(
 
 
 class TransducerJoint(torch.nn.Module):
-    """`transducer_joint` with fixed options."""
+    """`transducer_joint` as a module.
+
+    Args:
+        activation: One of `bias_activation`'s.
+        dropout: The share of the result that is dropped in training.
+    """
 
     def __init__(self, *, activation: str = "identity", dropout: float = 0.0) -> None:
         check_choice("activation", activation, ACTIVATIONS)

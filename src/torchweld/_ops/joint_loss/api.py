@@ -41,8 +41,11 @@ def joint_rnnt_loss(
 
     Neither the joint nor the logits are held whole. Backward computes them again, which is a third more arithmetic.
 
+    The arguments not listed here are those of `transducer_joint` and `rnnt_loss`.
+
     Args:
-        linear_weight, linear_bias: The output layer, `[classes, width]` and `[classes]`.
+        linear_weight: The output layer's weight, `[classes, width]`.
+        linear_bias: Its bias, `[classes]`.
         packed_rows: At least the sum of `logit_lengths * (target_lengths + 1)`. With it, padding costs nothing.
         chunk_rows: The rows of a run. By default, as many as make 2^26 logits and joint values.
     """
@@ -72,7 +75,17 @@ def joint_rnnt_loss(
 
 
 class JointRNNTLoss(torch.nn.Module):
-    """`joint_rnnt_loss` with its own output layer, `linear`, which decoding calls directly."""
+    """`joint_rnnt_loss` with its own output layer, and that function's options.
+
+    Args:
+        in_features: The width of the encoder's and the decoder's states.
+        num_classes: The labels and the blank.
+        bias: Whether the output layer has a bias.
+        dropout: The share of the joint that is dropped in training.
+
+    Attributes:
+        linear: The output layer, which decoding calls directly.
+    """
 
     def __init__(
         self,

@@ -43,14 +43,18 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, holding only a chunk of the logits at a time.
 
-    `input` is `[..., features]`, and `target` holds a class index for each of its rows. For a sum or a mean, the
-    gradients are computed with the loss, so the logits are computed once. With "none", backward computes them again.
+    For a sum or a mean, the gradients are computed with the loss, so the logits are computed once. With "none",
+    backward computes them again. The arguments not listed here are those of `cross_entropy`.
 
     Args:
-        max_targets: A bound on how many targets are not `ignore_index`. Only that many rows are multiplied, and a
-            bound that is too low is an error. On the CPU, ignored rows are skipped without it.
-
-    The other options are those of `cross_entropy`.
+        input: `[..., features]`.
+        linear_weight: `[classes, features]`.
+        target: A class index for each row of the input.
+        linear_bias: `[classes]`.
+        weight: `[classes]`: each class's weight in the loss.
+        ignore_index: The target of a row that does not count. None means -100.
+        max_targets: A bound on how many targets are not `ignore_index`. Only that many rows are multiplied, and a bound
+            that is too low is an error. On the CPU, ignored rows are skipped without it.
     """
     check_linear(("linear_weight", "linear_bias"), input, check_features(input), linear_weight, linear_bias)
     check_loss_options(reduction, label_smoothing, softcap, z_loss)
@@ -83,7 +87,16 @@ def linear_cross_entropy(
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
-    """`linear_cross_entropy` with its own output layer, `linear`."""
+    """`linear_cross_entropy` with its own output layer, and that function's options.
+
+    Args:
+        in_features: The input's features.
+        num_classes: The output layer's outputs.
+        bias: Whether the output layer has a bias.
+
+    Attributes:
+        linear: The output layer, a `torch.nn.Linear`.
+    """
 
     weight: Tensor | None
 

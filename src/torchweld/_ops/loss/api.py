@@ -91,7 +91,7 @@ def cross_entropy(
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss` on `cross_entropy`."""
+    """`torch.nn.CrossEntropyLoss` on `cross_entropy`, with that function's `softcap` and `z_loss`."""
 
     def __init__(
         self,

@@ -23,12 +23,16 @@ _WIDEST_NORMALIZED = 16384  # A program holds one row of all four gates.
 def lstm_gates(
     gates: Tensor, cell: Tensor, bias: Tensor | None = None, *, forget_bias: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """All of an LSTM's step after its products: the next hidden state, in the gates' dtype, and cell, in the cell's.
+    """All of an LSTM's step after its matrix products, in one pass each way.
 
     Args:
         gates: `[..., 4 * width]`, in torch's order: input, forget, cell and output.
         cell: `[..., width]`.
-        bias, forget_bias: Added to the gates, and to the forget gate.
+        bias: `[4 * width]`, added to the gates.
+        forget_bias: A constant that is added to the forget gate.
+
+    Returns:
+        The next hidden state, in the gates' dtype, and the next cell, in the cell's.
     """
     check_float("gates", gates)
     if gates.dim() == 0 or gates.shape[-1] % 4 or gates.shape[-1] == 0:
@@ -56,9 +60,12 @@ class LSTM(HoldsLayouts):
 
     Args:
         layer_norm: Normalise each gate's sum, then multiply by `gain_l{k}`, before the biases are added.
+        eps: That of the layer norm.
         forget_bias: A constant that is added to the forget gate.
-        layout, input_layout: Make every `weight_hh`, or `weight_ih`, block-sparse. Each is `[out blocks, in blocks]`,
-            for one gate and repeated, or for all four.
+        layout: Makes every `weight_hh` block-sparse. It is `[out blocks, in blocks]`, for one gate and repeated, or for
+            all four.
+        input_layout: The same for every `weight_ih`.
+        block_size: That of both layouts: 8, 16, 32, 64 or 128.
     """
 
     def __init__(
@@ -118,6 +125,7 @@ class LSTM(HoldsLayouts):
 
     @property
     def input_layout(self) -> Tensor | None:
+        """A copy of the input weights' layout, as booleans on the CPU; None if they are dense."""
         return self._mask("input_layout")
 
     def reset_parameters(self) -> None:

@@ -117,7 +117,11 @@ def rms_norm(
     out_dtype: torch.dtype | None = None,
     memory_efficient: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`, with an optional bias and the options of `layer_norm`."""
+    """`torch.nn.functional.rms_norm`, with the `out_dtype` and `memory_efficient` of `layer_norm`.
+
+    Args:
+        bias: Of `normalized_shape`, added after the weight.
+    """
     return normalize(input, None, normalized_shape, weight, bias, eps, False, out_dtype, memory_efficient)
 
 
@@ -139,11 +143,15 @@ def add_layer_norm(
 ) -> Any:
     """`layer_norm(residual + dropout(input + input_bias))` in one kernel each way.
 
+    The arguments not listed here are those of `layer_norm`.
+
     Args:
+        residual: Of the input's shape. The sum has the wider of their dtypes.
+        input_bias: Of `normalized_shape`: the bias of the layer that made the input.
+        dropout_p: The share of `input + input_bias` that is dropped.
+        training: If False, there is no dropout.
         residual_in_fp32: Keep the sum in fp32, and give the output the input's dtype.
         return_sum: Return `(output, sum)`. In a pre-norm model the sum is the next residual.
-
-    The other options are those of `layer_norm`.
     """
     check_float("residual", residual)
     check_probability("dropout_p", dropout_p)
@@ -179,7 +187,7 @@ def add_rms_norm(
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm` on `layer_norm`."""
+    """`torch.nn.LayerNorm` on `layer_norm`, with that function's `memory_efficient`."""
 
     def __init__(
         self,
@@ -201,7 +209,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm` on `rms_norm`."""
+    """`torch.nn.RMSNorm` on `rms_norm`, with that function's `memory_efficient`."""
 
     def __init__(
         self,
@@ -242,8 +250,16 @@ class _AddNorm(torch.nn.Module):
 
 
 class AddLayerNorm(_AddNorm, LayerNorm):  # type: ignore[misc]
-    """`add_layer_norm`, with the arguments and state of `LayerNorm` and `dropout`, `residual_in_fp32`, `return_sum`."""
+    """`add_layer_norm` as a module, with the arguments and state of `LayerNorm`.
+
+    Call it as `norm(input, residual, input_bias=None)`.
+
+    Args:
+        dropout: The share of the input that is dropped in training.
+        residual_in_fp32: Keep the sum in fp32, and give the output the input's dtype.
+        return_sum: Return `(output, sum)`.
+    """
 
 
 class AddRMSNorm(_AddNorm, RMSNorm):  # type: ignore[misc]
-    """`add_rms_norm`, with the arguments and state of `RMSNorm` and `dropout`, `residual_in_fp32`, `return_sum`."""
+    """`add_rms_norm` as a module, with the arguments and state of `RMSNorm` and the additions of `AddLayerNorm`."""

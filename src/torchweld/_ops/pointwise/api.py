@@ -41,8 +41,11 @@ def bias_activation(
     """`dropout(activation(input + bias))` in the input's dtype. Backward sums the bias gradient in its one pass.
 
     Args:
-        bias: One value per element of the last dimension, or None.
+        input: `[..., features]`.
+        bias: `[features]`, or None.
         activation: "gelu" (exact), "gelu_tanh", "relu", "silu", "sigmoid" or "identity".
+        dropout_p: The share of the result that is dropped.
+        training: If False, there is no dropout.
     """
     check_choice("activation", activation, ACTIVATIONS)
     check_probability("dropout_p", dropout_p)
@@ -64,14 +67,22 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 def dropout_add(
     input: Tensor, residual: Tensor, p: float = 0.5, training: bool = True, *, bias: Tensor | None = None
 ) -> Tensor:
-    """`residual + dropout(input + bias)`, in the wider of the input's and the residual's dtypes."""
+    """`residual + dropout(input + bias)`, in the wider of the input's and the residual's dtypes.
+
+    Args:
+        input: `[..., features]`.
+        residual: Of the input's shape.
+        p: The share that is dropped.
+        training: If False, there is no dropout.
+        bias: `[features]`.
+    """
     check_float("residual", residual)
     check_probability("p", p)
     return _pointwise(input, bias, residual, "identity", p if training else 0.0)
 
 
 class BiasActivation(torch.nn.Module):
-    """`bias_activation` with a learned `bias` that starts at zero."""
+    """`bias_activation` with a learned `bias` of `num_features` values, which start at zero."""
 
     def __init__(
         self,

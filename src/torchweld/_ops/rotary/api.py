@@ -31,8 +31,10 @@ def rotary(
     """Rotates pairs of channels: `input * cos + quarter_turn(input) * sin`, in the input's dtype and layout.
 
     Args:
-        cos, sin: Tables with one column per rotated channel, whose other dimensions broadcast to the input's. Channels
-            past their width are copied. Without `sin`, `cos` holds the angles themselves.
+        input: `[..., size]`, such as queries or keys.
+        cos: A table with one column per rotated channel, whose other dimensions broadcast to the input's. Channels past
+            its width are copied.
+        sin: Of the same shape. Without it, `cos` holds the angles themselves.
         interleaved: Pair adjacent channels, instead of each in the first half with its match in the second.
         cu_seqlens: For packed sequences, where each begins along the first dimension, and where the last ends. The
             tables' first dimension is then the position in a sequence.
@@ -77,7 +79,13 @@ def rotary_2d(
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """`rotary` on `[..., length, heads, size]`. Of the first `dim` channels, pair `i` turns at `base^(-2i/dim)`."""
+    """`rotary` on `[..., length, heads, size]`, with the usual speeds. It has no state.
+
+    Args:
+        dim: How many of each head's channels turn. The rest are copied.
+        base: Pair `i` turns by `base ** (-2 * i / dim)` for each position.
+        interleaved: Pair adjacent channels, instead of each in the first half with its match in the second.
+    """
 
     def __init__(self, dim: int, base: float = 10000.0, *, interleaved: bool = False) -> None:
         if dim <= 0 or dim % 2:
@@ -93,6 +101,13 @@ class RotaryEmbedding(torch.nn.Module):
         return angles.cos(), angles.sin()
 
     def forward(self, input: Tensor, positions: Tensor | None = None, *, cu_seqlens: Tensor | None = None) -> Tensor:
+        """Rotates queries or keys.
+
+        Args:
+            input: `[..., length, heads, size]`.
+            positions: `[length]` or `[..., length]`; 0 to `length - 1` by default.
+            cu_seqlens: For packed sequences, as `rotary` takes it. Each sequence then starts at the first position.
+        """
         if input.dim() < 3:
             raise ValueError(f"input must be [..., length, heads, size], got {tuple(input.shape)}")
         if positions is None:

@@ -23,7 +23,11 @@ def segment_layer_norm(
     """Layer norm of each of `segments` equal parts of the features, in the input's dtype.
 
     Args:
-        weight, bias: One value for each feature.
+        input: `[..., features]`.
+        weight: `[features]`.
+        bias: `[features]`.
+        eps: Added to each variance.
+        segments: How many parts. It divides the features.
         feature_dim: -1, or 0 for an input of `[features, ...]`.
         activation: "identity" or "relu", which comes last.
     """
@@ -45,7 +49,7 @@ def segment_layer_norm(
 
 
 class SegmentLayerNorm(torch.nn.Module):
-    """`segment_layer_norm` with a learned `weight` and `bias`."""
+    """`segment_layer_norm` with a learned `weight` and `bias` of `num_features` values, and that function's options."""
 
     def __init__(
         self,

@@ -19,14 +19,18 @@ _ROOM = {torch.float16: (10, 15), torch.bfloat16: (7, 127), torch.float32: (23, 
 
 @dataclasses.dataclass(frozen=True)
 class FloatFormat:
-    """A small float with no infinities: values past its range saturate.
+    """A small float for `quantize`. It has no infinities: values past its range saturate.
 
     Attributes:
+        exponent_bits: 1 to 8.
+        fraction_bits: 0 to 23.
         max_exponent: Of the largest values; `2 ** (exponent_bits - 1) - 1` by default.
         stochastic: Round up with a chance in proportion to the remainder, instead of to nearest with ties away from 0.
         denormals: Without them, all that is below the smallest normal value becomes zero.
-        adapt: Choose `max_exponent` for each tensor, `headroom` above the exponent of its largest finite magnitude
-            ("max"), or of the magnitudes' mean plus `deviations` of their standard deviations ("deviation").
+        adapt: Choose `max_exponent` for each tensor, from its largest finite magnitude ("max"), or from its magnitudes'
+            mean and standard deviation ("deviation").
+        headroom: With `adapt`, how far `max_exponent` lies above the exponent that was found.
+        deviations: With "deviation", how many standard deviations are added to the mean.
     """
 
     exponent_bits: int = 4
@@ -47,17 +51,31 @@ class FloatFormat:
 
 
 class OverflowStatistics(NamedTuple):
-    """Scalars on the input's device. The last three are of magnitudes, in which infinities and NaN count as zero."""
+    """What `overflow_statistics` returns: scalars on the input's device.
 
-    saturated: Tensor  # The share that is past the largest value, or NaN.
-    flushed: Tensor  # The share that is under the smallest, but not zero.
+    Attributes:
+        saturated: The share that is past the largest value, or NaN.
+        flushed: The share that is under the smallest, but not zero.
+        mean: The magnitudes' mean. Here and below, infinities and NaN count as zero.
+        deviation: Their standard deviation.
+        largest: The largest of them.
+    """
+
+    saturated: Tensor
+    flushed: Tensor
     mean: Tensor
     deviation: Tensor
     largest: Tensor
 
 
 def overflow_statistics(input: Tensor, largest: float = 65504.0, smallest: float = 2.0**-24) -> OverflowStatistics:
-    """What a range, by default fp16's, would lose of a tensor. It takes one pass, and does not sync."""
+    """What a range, by default fp16's, would lose of a tensor. It takes one pass, and does not sync.
+
+    Args:
+        input: Of any shape.
+        largest: The largest magnitude of the range.
+        smallest: Its smallest, other than zero.
+    """
     check_float("input", input)
     if input.numel() == 0:
         return OverflowStatistics(*input.new_zeros(5, dtype=torch.float64))
@@ -84,9 +102,13 @@ def _round(input: Tensor, format: FloatFormat, seed: Tensor | None) -> Tensor:
 def quantize(
     input: Tensor, format: FloatFormat, grad_format: FloatFormat | None = None, *, round_gradient: bool = True
 ) -> Tensor:
-    """Rounds to the values of a small float, in the input's dtype.
+    """Rounds to the values of a small float, in the input's dtype. The gradient passes straight through.
 
-    The gradient passes straight through, and is rounded to `grad_format`, which is `format` by default.
+    Args:
+        input: Of a dtype with at least the formats' fraction bits.
+        format: What the input is rounded to.
+        grad_format: What the gradient is rounded to; `format` by default.
+        round_gradient: If False, the gradient is left as it is.
     """
     check_float("input", input)
     formats = format, grad_format or format
@@ -112,9 +134,14 @@ def filter_gradient(
     zero_nans: bool = False,
     forward: bool = False,
 ) -> Tensor:
-    """The input, whose gradient has its infinities or NaN zeroed, is scaled, and is then clamped to `±saturate`.
+    """The input, whose gradient has its infinities or NaN zeroed, is scaled, and is then clamped.
 
     Args:
+        input: Of any shape.
+        scale: Multiplies the gradient.
+        saturate: The largest magnitude that passes.
+        zero_infs: Replace infinities with zero.
+        zero_nans: Replace NaN with zero.
         forward: Filter the input itself in the same way.
     """
     check_float("input", input)

@@ -24,8 +24,12 @@ def masked_softmax(
     A row with every position masked gives zeros.
 
     Args:
+        input: The scores, `[..., keys]`.
         mask: Broadcasts to the input. A boolean mask hides where it is True; a floating-point one is added.
+        scale: Multiplies the input.
         is_causal: Row `i` of the last two dimensions sees columns 0 to `i`.
+        dropout_p: The share of the probabilities that is dropped.
+        training: If False, there is no dropout.
     """
     check_float("input", input)
     check_probability("dropout_p", dropout_p)
@@ -42,7 +46,7 @@ def masked_softmax(
 
 
 class MaskedSoftmax(torch.nn.Module):
-    """`masked_softmax` with fixed options."""
+    """`masked_softmax` as a module, with that function's options. Its `dropout` applies in training."""
 
     def __init__(self, scale: float = 1.0, *, is_causal: bool = False, dropout: float = 0.0) -> None:
         check_probability("dropout", dropout)

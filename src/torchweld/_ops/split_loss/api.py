@@ -29,10 +29,15 @@ def vocab_parallel_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` where each rank has the logits of some classes. Every rank gets the loss, and calls backward.
 
+    The arguments not listed here are those of `cross_entropy`.
+
     Args:
         input: `[..., this rank's classes]`.
-        target, weight: Of all classes, and the same on every rank.
+        target: A class index for each row, counted over all classes and the same on every rank.
+        num_classes: Over all ranks.
+        group: The ranks that share the classes; by default, all.
         first_class: The class of this rank's first logit. By default they are split as `torch.chunk` splits them.
+        weight: `[num_classes]`, the same on every rank.
     """
     check_float("input", input)
     check_loss_options(reduction, label_smoothing, softcap, z_loss)

@@ -20,10 +20,14 @@ _STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 
 
 class SyncBatchNorm(Activated, torch.nn.SyncBatchNorm):
-    """`torch.nn.SyncBatchNorm` on any device, with an `activation` keyword. `forward` also takes a residual.
+    """`torch.nn.SyncBatchNorm` on any device, with torch's arguments and state.
 
     Ranks may differ in batch and image size, and may have no values at all. The weight's and the bias's gradients are
-    this rank's part, like those of every other layer.
+    this rank's part, like those of every other layer. `norm(input, residual=residual)` adds the residual before the
+    activation.
+
+    Args:
+        activation: One of `bias_activation`'s. With a residual, "relu" or "identity".
     """
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:

@@ -29,7 +29,10 @@ def top_k_softmax(input: Tensor, k: int, mask: Tensor | None = None, scale: floa
     """The softmax of `input * scale` over the `k` largest of each row, and zero elsewhere. Of equals the first win.
 
     Args:
+        input: `[..., width]`, at most 32,768 wide.
+        k: How many of each row are kept.
         mask: Boolean, and broadcast to the input. It hides where it is True.
+        scale: A positive factor on the input.
     """
     if not scale > 0:
         raise ValueError(f"scale must be positive, got {scale}")
@@ -37,13 +40,21 @@ def top_k_softmax(input: Tensor, k: int, mask: Tensor | None = None, scale: floa
 
 
 def rectified_top_k(input: Tensor, k: int, *, rebase: bool = True) -> Tensor:
-    """`relu(input - base)` for the `k` largest of each row, and zero elsewhere.
+    """`relu(input - base)` for the `k` largest of each row, and zero elsewhere. Backward holds the base constant.
 
-    With `rebase` the base is the least of those, if that is positive; otherwise it is zero. Backward holds it constant.
+    Args:
+        input: `[..., width]`, at most 32,768 wide.
+        k: How many of each row are kept.
+        rebase: The base is the least of those, if that is positive. Otherwise it is zero.
     """
     return _keep(input, "rebased" if rebase else "rectified", k, 1.0)
 
 
 def sparse_relu(input: Tensor, alpha: float = 1.0) -> Tensor:
-    """`relu(input - mean - alpha * deviation)` over the last dimension. Backward holds both statistics constant."""
+    """`relu(input - mean - alpha * deviation)` over the last dimension. Backward holds both statistics constant.
+
+    Args:
+        input: `[..., width]`, at most 32,768 wide.
+        alpha: How many standard deviations the threshold lies above the mean.
+    """
     return _keep(input, "deviation", 1, alpha)

@@ -60,6 +60,12 @@ def rnnt_loss(
         logits: `[batch, frames, labels + 1, classes]`; or packed as `[rows, classes]`, where each sample has a row for
             each of its frames and, within that, each of its `target_length + 1` counts.
         targets: `[batch, labels]`. What lies past a sample's length is not read.
+        logit_lengths: `[batch]`: each sample's frames.
+        target_lengths: `[batch]`: each sample's labels.
+        blank: The blank's class. A negative one counts from the end.
+        clamp: If positive, the gradient is clamped to this magnitude.
+        reduction: "none", "mean" or "sum".
+        fused_log_softmax: If False, the logits are log-probabilities already.
         fastemit_lambda: FastEmit. The gradient through emitting a label grows by this share; the loss is unchanged.
         max_logit_length: For packed logits, a bound on `logit_lengths`.
         out_dtype: The loss's dtype. By default the logits', or fp32 under autocast.
@@ -83,7 +89,7 @@ def rnnt_loss(
 
 
 class RNNTLoss(torch.nn.Module):
-    """`rnnt_loss` with fixed options, as `torchaudio.transforms.RNNTLoss` is."""
+    """`torchaudio.transforms.RNNTLoss` on `rnnt_loss`, with that function's `fastemit_lambda`."""
 
     def __init__(
         self,

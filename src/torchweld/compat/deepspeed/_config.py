@@ -33,8 +33,9 @@ def _is_old_order(values: tuple[Any, ...], named: dict[str, Any]) -> bool:
 
 
 class DeepSpeedTransformerConfig:
-    """It takes the arguments of either generation: by name, or by position where the values tell which it is.
+    """The settings of `DeepSpeedTransformerLayer`, under DeepSpeed's names.
 
+    It takes the arguments of either generation: by name, or by position where the values tell which it is.
     `batch_size`, `max_seq_length` and `seed` limit nothing, and `attn_dropout_checkpoint` and `stochastic_mode` are
     always met. `intermediate_size` is four times `hidden_size` unless it is positive.
     """
@@ -55,12 +56,12 @@ class DeepSpeedTransformerConfig:
 
     @classmethod
     def from_dict(cls, json_object: dict[str, Any]) -> Self:
-        """Keys that are not settings become attributes too."""
+        """The settings in a dict. Keys that are not settings become attributes too."""
         config = cls(**{name: value for name, value in json_object.items() if name in _DEFAULTS})
         vars(config).update({name: value for name, value in json_object.items() if name not in _DEFAULTS})
         return config
 
     @classmethod
     def from_json_file(cls, json_file: str | os.PathLike[str]) -> Self:
-        """The file is UTF-8 or UTF-16."""
+        """The settings in a JSON file, of UTF-8 or UTF-16."""
         return cls.from_dict(json.loads(Path(json_file).read_bytes()))

@@ -51,9 +51,10 @@ def _given(weights: Sequence[Tensor], biases: Sequence[Any]) -> tuple[list[Tenso
 
 
 class DeepSpeedTransformerLayer(torch.nn.Module):
-    """It takes `(config, initial_weights, initial_biases)`, with or without a `layer_id` before them.
+    """DeepSpeed's BERT layer, with its parameters and state, on the kernels of `TransformerLayer`.
 
-    The initial lists run query, key, value, attention output, attention norm, intermediate, output and norm.
+    It takes `(config, initial_weights, initial_biases)`, with or without a `layer_id` before them. The initial lists
+    run query, key, value, attention output, attention norm, intermediate, output and norm.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -124,6 +124,7 @@ class FusedOptimizer(Optimizer):
         self._flags(group)
 
     def add_param_group(self, param_group: Group) -> None:
+        """As torch's, but the group's options are checked first."""
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
         Optimizer.add_param_group(self, param_group)
