@@ -28,7 +28,6 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
     Args:
         max_grad_norm: Clip the gradients' global norm inside the step, and skip the step if it is not finite.
         decoupled_weight_decay: Add the decay to the update instead of the gradient.
-        **shared: `precision`, `state_dtype`, `saturate` and `zero_nonfinite`, as `Adam` takes them.
     """
 
     _takes_sparse_gradients = True

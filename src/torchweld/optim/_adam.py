@@ -101,10 +101,6 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         eps_inside_sqrt: Divide by `sqrt(v + eps)` instead of `sqrt(v) + eps`.
         bias_correction: True corrects the moments. "step" leaves them, and scales the whole step instead.
         clip_sigmas: Clamp the gradient that enters the first moment to this many times `sqrt(v)`.
-        **shared: Four keywords, for all parameters or for one group. `precision` is how 16-bit parameters keep small
-            updates: "master", "remainder" or "stochastic". `state_dtype` is the moments' dtype: `torch.float32` or
-            `torch.bfloat16`. `saturate` clamps each unscaled gradient element to this magnitude. `zero_nonfinite` reads
-            infinite and NaN gradient elements as zero.
 
     Attributes:
         grad_norm: The gradients' global norm in the last step, unscaled and before clipping; None if the step did not

@@ -30,7 +30,6 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     Args:
         max_grad_norm: Clip the gradients' global norm inside the step, and skip the step if it is not finite.
         decoupled_weight_decay: Add the decay after the momentum instead of before it.
-        **shared: `precision`, `state_dtype`, `saturate` and `zero_nonfinite`, as `Adam` takes them.
     """
 
     _takes_sparse_gradients = True

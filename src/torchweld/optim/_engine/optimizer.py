@@ -24,19 +24,16 @@ _GRAD = operator.attrgetter("grad")
 
 
 class SharedOptions(TypedDict, total=False):
-    """Keywords that every optimizer takes, for all its parameters or per group.
-
-    Attributes:
-        precision: How 16-bit parameters keep small updates: "master", "remainder" or "stochastic".
-        state_dtype: The dtype of the moments: torch.float32 or torch.bfloat16.
-        saturate: Clamp each unscaled gradient element to this magnitude.
-        zero_nonfinite: Read infinite and NaN gradient elements as zero.
-    """
+    """Keywords that every optimizer takes, for all its parameters or per group."""
 
     precision: str | None
+    """How 16-bit parameters keep small updates: "master", "remainder" or "stochastic". By default they do not."""
     state_dtype: torch.dtype | None
+    """The dtype of the moments: `torch.float32` or `torch.bfloat16`."""
     saturate: float | None
+    """Clamp each unscaled gradient element to this magnitude."""
     zero_nonfinite: bool
+    """Read infinite and NaN gradient elements as zero."""
 
 
 SHARED_DEFAULTS = {"precision": None, "state_dtype": None, "saturate": None, "zero_nonfinite": False}
