@@ -4,10 +4,12 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 
-.PHONY: demo test test-apex lint
+.PHONY: demo venv test test-apex lint docs
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/torchweld train bert
+
+venv: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS)
@@ -25,8 +27,12 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/mypy --config-file apex-compat/pyproject.toml
 	$(VENV)/bin/lint-imports
 
+# The reference lays out its signatures with the ruff that it finds on PATH.
+docs: $(VENV)/.installed
+	PATH="$(abspath $(VENV))/bin:$$PATH" mkdocs build
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q uv
-	$(VENV)/bin/uv pip install -q --python $(VENV) -e '.[test,lint]' $(PINS)
+	$(VENV)/bin/uv pip install -q --python $(VENV) -e '.[test,lint,docs]' $(PINS)
 	touch $@

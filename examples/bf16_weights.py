@@ -1,4 +1,9 @@
-"""Trains a small model in each precision mode. With plain bf16 weights, small updates are rounded away."""
+"""Trains a small model in each precision mode. With plain bf16 weights, small updates are rounded away.
+
+Usage: python bf16_weights.py [STEPS]
+"""
+
+import sys
 
 import torch
 
@@ -14,7 +19,7 @@ MODES = {
 }
 
 
-def train(dtype: torch.dtype, options: dict, steps: int = 2000) -> tuple[float, float]:
+def train(dtype: torch.dtype, options: dict, steps: int) -> tuple[float, float]:
     """The final loss at imitating a random network, and the bytes of weights and state per parameter."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
@@ -33,6 +38,7 @@ def train(dtype: torch.dtype, options: dict, steps: int = 2000) -> tuple[float, 
 
 
 if __name__ == "__main__":
+    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
     for name, mode in MODES.items():
-        final_loss, size = train(*mode)
+        final_loss, size = train(*mode, steps)
         print(f"{name:30} loss {final_loss:.4f}  {size:.0f} bytes a parameter")

@@ -1,5 +1,7 @@
 """Measures what each recompute option of `TransformerLayer` saves on a GPU, for one BERT-large layer."""
 
+import sys
+
 import torch
 
 import torchweld
@@ -16,6 +18,8 @@ def kept_mebibytes(layer: torch.nn.Module) -> float:
 
 
 if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("This example measures GPU memory, and torch finds no GPU.")
     shape = {"d_model": 1024, "nhead": 16, "dim_feedforward": 4096, "activation": "gelu"}
     shape |= {"batch_first": True, "norm_first": True, "device": "cuda", "dtype": torch.float16}
     plain = torch.nn.TransformerEncoderLayer(**shape)
