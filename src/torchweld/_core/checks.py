@@ -42,6 +42,15 @@ def check_integers(name: str, tensor: Tensor, shape: Sequence[int], device: torc
     check_placed(name, tensor, shape, device)
 
 
+def check_flags(name: str, flags: Tensor, device: torch.device) -> Tensor:
+    """Returns the boolean tensor on `device`. It may come from the CPU."""
+    if not isinstance(flags, Tensor) or flags.dtype != torch.bool:
+        raise TypeError(f"{name} must be a boolean tensor, got {getattr(flags, 'dtype', type(flags).__name__)}")
+    if not flags.is_cpu:
+        check_placed(name, flags, flags.shape, device)
+    return flags.to(device)
+
+
 def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
@@ -63,6 +72,12 @@ def check_boundaries(name: str, boundaries: Tensor, packed: Tensor) -> None:
 def check_probability(name: str, value: float) -> None:
     if not 0.0 <= value <= 1.0:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def check_count(name: str, value: int, low: int, high: int | None = None) -> None:
+    if not isinstance(value, int) or value < low or (high is not None and value > high):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer, {bounds}, got {value!r}")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 RANDOM_VALUES = 1 << 16
 # Seven rounds are the fewest with which Philox4x32 passes BigCrush (Salmon et al., 2011).
 PHILOX_ROUNDS = 7
-_WORD = 0xFFFFFFFF
+WORD = 0xFFFFFFFF
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -18,17 +18,17 @@ def random_bits(seed: Tensor, rows: int, width: int, stream: int = 0) -> Tensor:
     """`[rows, width]` uniform integers below `RANDOM_VALUES`. One Philox counter serves eight adjacent columns."""
     groups = (width + 7) // 8
     counter = torch.arange(rows * groups, device=seed.device)
-    words = [counter & _WORD, counter >> 32, torch.full_like(counter, stream), torch.zeros_like(counter)]
-    key_low, key_high = seed & _WORD, (seed >> 32) & _WORD
+    words = [counter & WORD, counter >> 32, torch.full_like(counter, stream), torch.zeros_like(counter)]
+    key_low, key_high = seed & WORD, (seed >> 32) & WORD
     for _ in range(PHILOX_ROUNDS):
         first, second = words[2] * 0xCD9E8D57, words[0] * 0xD2511F53
         words = [
-            ((first >> 32) & _WORD) ^ words[1] ^ key_low,
-            first & _WORD,
-            ((second >> 32) & _WORD) ^ words[3] ^ key_high,
-            second & _WORD,
+            ((first >> 32) & WORD) ^ words[1] ^ key_low,
+            first & WORD,
+            ((second >> 32) & WORD) ^ words[3] ^ key_high,
+            second & WORD,
         ]
-        key_low, key_high = (key_low + 0x9E3779B9) & _WORD, (key_high + 0xBB67AE85) & _WORD
+        key_low, key_high = (key_low + 0x9E3779B9) & WORD, (key_high + 0xBB67AE85) & WORD
     halves = torch.stack([half for word in words for half in (word & 0xFFFF, word >> 16)], dim=1)
     return halves.view(rows, groups * 8)[:, :width]
 

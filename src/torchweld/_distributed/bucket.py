@@ -11,10 +11,15 @@ from torch import Tensor
 
 from torchweld._core.collectives import chunk_of
 from torchweld._core.precision import compute_dtype
+from torchweld._core.sharding import local
 from torchweld._core.versions import all_gather_single, interleave_chunks, reduce_scatter_single
-from torchweld.optim._engine.sharding import local
 
 _ALIGNMENT = 8  # Elements. The optimizer's kernels take wide loads only from aligned tensors.
+
+
+def own_rows(param: Tensor, mesh: Any) -> range:
+    """This rank's rows of a parameter. The mesh's last dimension is that of the shards."""
+    return chunk_of(len(param), mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
 
 
 def as_shard(values: Tensor, param: Tensor, mesh: Any) -> Tensor:
@@ -24,7 +29,7 @@ def as_shard(values: Tensor, param: Tensor, mesh: Any) -> Tensor:
     if param.dim() == 0:  # Every rank steps a scalar.
         return DTensor.from_local(values[0], mesh, [Replicate()] * mesh.ndim)
     whole = torch.empty(param.shape, device="meta")
-    rows = len(chunk_of(len(whole), mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)))
+    rows = len(own_rows(param, mesh))
     own = values[: rows * math.prod(whole.shape[1:])].view(rows, *whole.shape[1:])
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
     return DTensor.from_local(own, mesh, placements, shape=whole.shape, stride=whole.stride())
@@ -38,7 +43,8 @@ class Bucket:
 
     def __init__(self, params: Sequence[Tensor], mesh: Any, reduce_dtype: torch.dtype | None) -> None:
         self.params, self._mesh, self._group = params, mesh, mesh.get_group(mesh.ndim - 1)
-        self._rank, self._ranks = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
+        self._ranks = mesh.size(mesh.ndim - 1)
+        self._own_rows = [own_rows(param, mesh) if param.dim() else None for param in params]
         first = params[0]
         self._reduce_dtype = reduce_dtype or first.dtype
         rows = [len(torch.atleast_1d(param)) for param in params]
@@ -108,10 +114,8 @@ class Bucket:
 
     def read_weights(self) -> None:
         """On every step, since the model may have been loaded or changed since the last."""
-        sources = []
-        for param in self.params:
-            rows = chunk_of(len(param), self._rank, self._ranks) if param.dim() else None
-            sources.append(param if rows is None else param[rows.start : rows.stop])
+        pairs = zip(self.params, self._own_rows, strict=True)
+        sources = [param if rows is None else param[rows.start : rows.stop] for param, rows in pairs]
         torch._foreach_copy_(list(map(local, self.shards)), sources)
 
     def start_gathering(self) -> tuple[Any, Tensor]:

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchweld._core.checks import check_choice, check_float
-from torchweld._core.collectives import chunk_of, place_in
-from torchweld._distributed.bucket import as_shard
+from torchweld._core.collectives import place_in
+from torchweld._core.sharding import is_sharded
+from torchweld._distributed.bucket import as_shard, own_rows
 from torchweld._distributed.reducer import Reducer
 from torchweld.optim import LAMB, Adam, AdamW
 from torchweld.optim._engine.masking import Masks
 from torchweld.optim._engine.optimizer import FusedOptimizer, check_positive
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import is_sharded
 
 
 class _Sharded(FusedOptimizer):
@@ -87,8 +87,7 @@ class _Sharded(FusedOptimizer):
         return as_shard(param.new_empty(param.numel()), param, self._reducer.mesh)  # A frozen one may load state.
 
     def _mask(self, param: Tensor, masks: Masks) -> Tensor:
-        mesh = self._reducer.mesh
-        rows = chunk_of(len(param), mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
+        rows = own_rows(param, self._reducer.mesh)
         # Kept, because it may be a copy, and the kernel holds only its address.
         mask = self._own_masks[param] = masks.of(param)[rows.start : rows.stop].contiguous()
         return mask

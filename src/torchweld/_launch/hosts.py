@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+from torchweld._core.files import read_text
+
 Hosts = dict[str, list[int]]  # Each host's slots, in the order of the ranks.
 
-MOST_SLOTS, _MOST_BYTES = 1024, 2**22
+MOST_SLOTS, _MOST_MIB = 1024, 4
 _HOST_LINE = re.compile(r"([\w\[][\w.:@%\[\]-]*)\s+slots\s*=\s*([0-9]{1,9})")
 _VARIABLE_LINE = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)")
 
@@ -16,15 +18,7 @@ class LaunchError(Exception):
 
 def _lines(path: Path) -> list[tuple[int, str]]:
     """Numbered, without blank lines and comments."""
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise LaunchError(f"{path} is larger than the limit of 4 MiB")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LaunchError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise LaunchError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    lines = enumerate(map(str.strip, read_text(path, _MOST_MIB, LaunchError).split("\n")), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchweld._core.files import read_text
 from torchweld._recipes.recipe import InputError
 
 MASK_TOKEN = 256
 VOCABULARY = 264  # The bytes and the mask, padded to a multiple of 8 for the matrix product.
 MASKED_SHARE = 0.15
-FEWEST_BYTES, MOST_BYTES = 100, 2**30
+FEWEST_BYTES, MOST_MIB = 100, 1024
 
 
 class Batch(NamedTuple):
@@ -31,17 +32,6 @@ class Corpus(NamedTuple):
     digest: str
 
 
-def _read(path: Path) -> str:
-    try:
-        if path.stat().st_size > MOST_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 GiB")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (bad byte at offset {error.start}); save it as UTF-8") from None
-
-
 def load_corpus(path: Path | None, device: torch.device) -> Corpus:
     """The file, or Python's own manual. The last tenth is held out."""
     if path is None:
@@ -49,7 +39,7 @@ def load_corpus(path: Path | None, device: torch.device) -> Corpus:
 
         text = "\n".join(topics.values())
     else:
-        text = _read(path)
+        text = read_text(path, MOST_MIB, InputError)
     data = bytearray(text.strip().encode())
     if len(data) < FEWEST_BYTES:
         problem = f"has only {len(data)} bytes of text" if data else "is empty"

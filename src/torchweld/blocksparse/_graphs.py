@@ -7,14 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._core.checks import check_probability
+from torchweld._core.checks import check_count, check_probability
 from torchweld._ops.block_matmul.layout import as_flags
-
-
-def check_count(name: str, value: int, low: int, high: int | None = None) -> None:
-    if not isinstance(value, int) or value < low or (high is not None and value > high):
-        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be an integer, {bounds}, got {value!r}")
 
 
 def _symmetric(blocks: int, edges: Any, extra: int, chance: random.Random) -> Tensor:

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.checks import check_choice
+from torchweld._core.checks import check_choice, check_count
 from torchweld._ops.block_matmul.api import Sizes, per_axis
 from torchweld._ops.block_matmul.layout import BLOCK_SIZES, as_flags
-from torchweld.blocksparse._graphs import check_count
 
 
 def _indices(blocks: int, **counts: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchweld.optim._engine.sharding import placed_like
+from torchweld._core.sharding import placed_like
 from torchweld.optim._lists import checked_buckets, scale_buckets, total_norm
 
 

@@ -10,10 +10,10 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from torchweld._core.precision import compute_dtype
+from torchweld._core.sharding import is_sharded, placed_like, sharded_like
 from torchweld.optim._adam import check_betas
 from torchweld.optim._engine.optimizer import check_range
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import is_sharded, placed_like, sharded_like
 
 Closure = Callable[[], Any] | None
 MASTER = "master_param"

@@ -8,8 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate, refuse_amsgrad
+from torchweld._core.sharding import placed_like
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import placed_like
 
 
 class FusedNovoGrad(ListOptimizer):

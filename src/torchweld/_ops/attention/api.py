@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_boundaries, check_float, check_placed, check_probability
+from torchweld._core.checks import check_boundaries, check_placed, check_probability
 from torchweld._core.library import distinct
 from torchweld._core.random import draw_seed
 from torchweld._ops.attention import reference
 from torchweld._ops.attention.autograd import Attention
-from torchweld._ops.dense.steps import for_matmul
+from torchweld._ops.attention.heads import checked_heads, positive_scale
 
 
 def varlen_attention(
@@ -39,27 +39,15 @@ def varlen_attention(
     Returns:
         `[tokens, heads, size]`.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_float(name, tensor)
-        if tensor.dim() != 3 or 0 in tensor.shape[1:]:
-            raise ValueError(f"{name} must be [tokens, heads, size], got shape {tuple(tensor.shape)}")
-    query, key, value = for_matmul(query), for_matmul(key), for_matmul(value)
-    check_placed("key", key, (*key.shape[:2], query.shape[2]), query.device)
-    check_placed("value", value, key.shape, query.device)
-    if not query.dtype == key.dtype == value.dtype:
-        raise TypeError(f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and {value.dtype}")
-    if query.shape[1] % key.shape[1]:
-        raise ValueError(f"the key's {key.shape[1]} heads must divide the query's {query.shape[1]}")
+    query, key, value = checked_heads(query, key, value, False)
     check_probability("dropout_p", dropout_p)
     check_boundaries("cu_seqlens", cu_seqlens, query)
     key_bounds = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
     check_boundaries("cu_seqlens_k", key_bounds, key)
     check_placed("cu_seqlens_k", key_bounds, cu_seqlens.shape, query.device)
     seed = draw_seed(query.device) if dropout_p > 0 else None
-    scale = query.shape[2] ** -0.5 if scale is None else scale * 1.0
+    query, scale = positive_scale(query, scale)
     if not use_kernels(query):
         return reference.varlen_attention(query, key, value, cu_seqlens, key_bounds, seed, scale, is_causal, dropout_p)
-    if not scale > 0:  # The kernels find the largest score before they scale it.
-        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
     tensors = distinct(query, key, value, cu_seqlens, key_bounds)
     return Attention.apply(*tensors, None, seed, False, scale, is_causal, dropout_p)

@@ -1,7 +1,6 @@
 """The attention operators and their Function.
 
-With bounds, tensors are packed `[tokens, heads, size]`. Without, they are `[batch, heads, tokens, size]`, and results
-lie in memory as a projection takes them: heads inside tokens, and with `tokens_first` the batch inside the tokens too.
+With bounds, tensors are packed `[tokens, heads, size]`. Without, they are `[batch, heads, tokens, size]`.
 """
 
 from typing import Any
@@ -10,15 +9,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.library import Function, operator, refuse_double_backward
-
-
-def _result(like: Tensor, tokens_first: bool, *copies: int) -> Tensor:
-    if like.dim() == 3:
-        return like.new_empty(size=like.shape)
-    batch, heads, tokens, size = like.shape
-    row = heads * size * (copies[0] if copies else 1)
-    strides = (row, size, batch * row, 1) if tokens_first else (tokens * row, size, row, 1)
-    return like.new_empty_strided((*copies, *like.shape), (heads * size, *strides) if copies else strides)
+from torchweld._ops.attention.heads import allocate_heads
 
 
 @operator("attention")
@@ -38,7 +29,7 @@ def attention_forward(
     """The output, and for each head and query what turns its scores into probabilities."""
     queries = query.shape[0] * (query.shape[2] if query.dim() == 4 else 1)
     shape = 2 if query.dtype == torch.float32 else 1, query.shape[1], queries
-    return _result(query, tokens_first), query.new_empty(size=shape, dtype=torch.float32)
+    return allocate_heads(query, tokens_first), query.new_empty(size=shape, dtype=torch.float32)
 
 
 @operator("attention")
@@ -61,8 +52,8 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`together` puts the three gradients side by side in the first, as one product of their projections takes them."""
     if together:
-        return _result(query, tokens_first, 3), None, None
-    return _result(query, tokens_first), _result(key, tokens_first), _result(value, tokens_first)
+        return allocate_heads(query, tokens_first, 3), None, None
+    return allocate_heads(query, tokens_first), allocate_heads(key, tokens_first), allocate_heads(value, tokens_first)
 
 
 class Attention(Function):

@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.kernels import LOG2_E, load
-from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv, dense, next_power_of_2, register_limit
-from torchweld._core.versions import matmul_takes_tf32
+from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv, dense, register_limit
+from torchweld._core.precision import dot_precision
 from torchweld._ops.attention.noise_kernels import key_noise, query_noise, tile_noise
 from torchweld._ops.attention.reference import noise_levels
-from torchweld._ops.attention.tiles import load_tile, locate, pair, rows_from, rows_of, store_tile
+from torchweld._ops.attention.tiles import load_tile, locate, pair, rows_from, rows_of, slab_width, store_tile, strided
 
 _LOWEST = tl.constexpr(-1e38)  # As a peak it is finite, so that a query with no keys gets no weights.
 
@@ -292,22 +292,14 @@ def _tiling(size: int, itemsize: int, kernel: Kernel, plain: bool) -> dict[str, 
 
     `plain` means with no bounds and no mask, which take registers.
     """
-    block = max(next_power_of_2(size), 16)
-    if block * itemsize > 256 or itemsize == 4:
-        block = min(block, 512 // itemsize if size <= 256 else 64)
+    block = slab_width(size, itemsize)
+    if size > 128 or itemsize == 4:
         return {"QUERIES": 32, "KEYS": 32, "BLOCK": block, "num_warps": 4, "num_stages": 1}
     if block > 64:
         return {"QUERIES": 64, "KEYS": 64, "BLOCK": block, "num_warps": 4, "num_stages": 2}
     queries, keys = (32, 64) if kernel is _key_backward else (64, 64 if kernel is _forward else 32)
     registers = register_limit(128 if plain and kernel is _query_backward else 168)  # Four programs at once, or three.
     return {"QUERIES": queries, "KEYS": keys, "BLOCK": block, "num_warps": 4, "num_stages": 3, **registers}
-
-
-def _strided(tensor: Tensor) -> tuple[Any, ...]:
-    strides = tensor.stride()
-    if strides[-1] != 1:
-        return _strided(tensor.clone(memory_format=torch.contiguous_format))
-    return (tensor, strides[0], strides[2], strides[1]) if len(strides) == 4 else (tensor, 0, strides[0], strides[1])
 
 
 class _Problem:
@@ -323,12 +315,12 @@ class _Problem:
             self.sequences, self.tokens, self.key_tokens = len(query_bounds) - 1, shape[0], key_shape[0]
         self.plain = not self.packed and visible is None
         self.arguments = (
-            _strided(query), _strided(key), _strided(value), dense(query_bounds), dense(key_bounds),
-            None if visible is None else (*_strided(visible.view(torch.int8)), self.key_tokens),
+            strided(query), strided(key), strided(value), dense(query_bounds), dense(key_bounds),
+            None if visible is None else (*strided(visible.view(torch.int8)), self.key_tokens),
             seed, *noise_levels(p), scale, self.sequences, self.tokens, self.key_tokens,
             self.tokens * (1 if self.packed else self.sequences),
         )  # fmt: skip
-        precision = "tf32" if self.itemsize == 4 and matmul_takes_tf32() else "ieee"
+        precision = dot_precision() if self.itemsize == 4 else "ieee"
         sizes = {"HEADS": self.heads, "GROUP": self.heads // self.key_heads, "SIZE": self.size}
         self.constants = {"CAUSAL": is_causal, "PRECISION": precision, **sizes}
 
@@ -355,14 +347,14 @@ def attention_forward(outputs: tuple[Tensor, Tensor], *shared: Any) -> None:
     query, key, _, query_bounds, key_bounds, *_ = shared
     for bounds, tokens in () if query_bounds is None else ((query_bounds, len(query)), (key_bounds, len(key))):
         _check_bounds(cdiv(len(bounds), 1024), bounds.contiguous(), len(bounds) - 1, tokens, **WITH_ASSERTS)
-    _Problem(*shared).launch(_forward, outputs[1], _strided(outputs[0]))
+    _Problem(*shared).launch(_forward, outputs[1], strided(outputs[0]))
 
 
 def attention_backward(
     grads: tuple[Any, ...], together: bool, grad_out: Tensor, out: Tensor, statistics: Tensor, *shared: Any
 ) -> None:
-    grad_query, grad_key, grad_value = map(_strided, grads[0].unbind() if together else grads)
-    problem, upstream = _Problem(*shared), _strided(grad_out)
+    grad_query, grad_key, grad_value = map(strided, grads[0].unbind() if together else grads)
+    problem, upstream = _Problem(*shared), strided(grad_out)
     records = statistics.new_empty(size=(*statistics.shape[1:], 4))
-    problem.launch(_query_backward, statistics.contiguous(), records, grad_query, upstream, _strided(out))
+    problem.launch(_query_backward, statistics.contiguous(), records, grad_query, upstream, strided(out))
     problem.launch(_key_backward, records, grad_key, grad_value, upstream)

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from torchweld._core.precision import upcast
-from torchweld._core.random import dropout_levels, random_bits
+from torchweld._core.random import WORD, dropout_levels, random_bits
 from torchweld._ops.softmax.reference import probabilities
 
 PERIOD = 32
 MULTIPLIERS = 0x21F0AAAD, 0x735A2D97
-_WORD = 0xFFFFFFFF
 
 
 def noise_levels(p: float) -> tuple[int, float]:
@@ -21,8 +20,8 @@ def noise_levels(p: float) -> tuple[int, float]:
 
 
 def _scramble(values: Tensor) -> Tensor:
-    values = (values & _WORD) * MULTIPLIERS[0] & _WORD
-    values = (values ^ (values >> 16)) * MULTIPLIERS[1] & _WORD
+    values = (values & WORD) * MULTIPLIERS[0] & WORD
+    values = (values ^ (values >> 16)) * MULTIPLIERS[1] & WORD
     return (values ^ (values >> 15) | 1).int()
 
 

@@ -4,8 +4,27 @@ A tensor is `(pointer, batch stride, token stride, head stride)`. The queries an
 Without bounds the sequences lie along the batch, and each has `tokens` tokens.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from torchweld._core.launch import next_power_of_2
+
+
+def strided(tensor: Tensor) -> tuple[Any, ...]:
+    """A packed or a batched tensor as a kernel takes it. It is copied unless its last axis is adjacent."""
+    strides = tensor.stride()
+    if strides[-1] != 1:
+        return strided(tensor.clone(memory_format=torch.contiguous_format))
+    return (tensor, strides[0], strides[2], strides[1]) if len(strides) == 4 else (tensor, 0, strides[0], strides[1])
+
+
+def slab_width(size: int, itemsize: int) -> int:
+    """How much of a head one program writes."""
+    return min(max(next_power_of_2(size), 16), 512 // itemsize if size <= 256 else 64)
 
 
 @triton.jit

@@ -1,24 +1,14 @@
 """Block-sparse attention: checks and function."""
 
-import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_choice, check_float, check_integers, check_placed, check_probability, require
+from torchweld._core.checks import check_choice, check_flags, check_integers, check_placed, check_probability, require
 from torchweld._core.library import distinct
 from torchweld._core.random import draw_seed
+from torchweld._ops.attention.heads import checked_heads, positive_scale
 from torchweld._ops.block_attention import reference
 from torchweld._ops.block_attention.autograd import BlockAttention
-from torchweld._ops.dense.steps import for_matmul
-
-
-def check_flags(name: str, flags: Tensor, device: torch.device) -> Tensor:
-    """Returns the boolean tensor on `device`. It may come from the CPU."""
-    if not isinstance(flags, Tensor) or flags.dtype != torch.bool:
-        raise TypeError(f"{name} must be a boolean tensor, got {getattr(flags, 'dtype', type(flags).__name__)}")
-    if not flags.is_cpu:
-        check_placed(name, flags, flags.shape, device)
-    return flags.to(device)
 
 
 def block_sparse_attention(
@@ -55,20 +45,10 @@ def block_sparse_attention(
     Returns:
         `[batch, heads, queries, size]`.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_float(name, tensor)
-        if tensor.dim() != 4 or tensor.shape[1] == 0 or tensor.shape[3] == 0:
-            raise ValueError(f"{name} must be [batch, heads, tokens, size], got shape {tuple(tensor.shape)}")
+    query, key, value = checked_heads(query, key, value, True)
     check_choice("block_size", block_size, (16, 32, 64, 128))
     check_probability("dropout_p", dropout_p)
-    query, key, value = for_matmul(query), for_matmul(key), for_matmul(value)
-    (batch, heads, queries, size), (key_heads, keys), device = query.shape, key.shape[1:3], query.device
-    check_placed("key", key, (batch, key_heads, keys, size), device)
-    check_placed("value", value, key.shape, device)
-    if key.dtype != query.dtype or value.dtype != query.dtype:
-        raise TypeError(f"key and value must be {query.dtype} like the query, got {key.dtype} and {value.dtype}")
-    if heads % key_heads:
-        raise ValueError(f"the key's {key_heads} heads must divide the query's {heads}")
+    (batch, heads, queries, _), keys, device = query.shape, key.shape[2], query.device
     layout = check_flags("layout", layout, device)
     grid = (queries + block_size - 1) // block_size, (keys + block_size - 1) // block_size
     if layout.shape != grid and layout.shape != (1, *grid) and layout.shape != (heads, *grid):
@@ -83,9 +63,7 @@ def block_sparse_attention(
     if key_lengths is not None:
         check_integers("key_lengths", key_lengths, (batch,), device)
         require((key_lengths >= 0) & (key_lengths <= keys), "key_lengths must be between 0 and the number of keys")
-    scale = size**-0.5 if scale is None else scale * 1.0
-    if scale <= 0:  # The kernels scale a row's largest score, not every score.
-        query, scale = (-query, -scale) if scale < 0 else (query * 0, 1.0)
+    query, scale = positive_scale(query, scale)
     seed = draw_seed(device) if dropout_p > 0 else None
     run = BlockAttention.apply if use_kernels(query) else reference.block_sparse_attention
     layout, options = layout if layout.dim() == 3 else layout[None], (block_size, scale, is_causal, dropout_p)

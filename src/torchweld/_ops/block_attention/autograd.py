@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from torchweld._core.library import Function, operator, refuse_double_backward
+from torchweld._ops.attention.heads import allocate_heads
 
 
 def _ordered_like(tensor: Tensor) -> Tensor:
     """Heads that were split from `[batch, tokens, features]` then merge again with no copy."""
-    samples, heads, tokens, size = tensor.shape
-    if tensor.stride(1) < tensor.stride(2):
-        return tensor.new_empty(samples, tokens, heads, size).transpose(1, 2)
-    return tensor.new_empty(tensor.shape)
+    return allocate_heads(tensor, False) if tensor.stride(1) < tensor.stride(2) else tensor.new_empty(tensor.shape)
 
 
 @operator("block_attention")

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from torchweld._core.kernels import LOG2_E, keep_mask, random_bits
 from torchweld._core.launch import Kernel, cdiv, dense
+from torchweld._core.precision import dot_precision
 from torchweld._core.random import dropout_levels
-from torchweld._ops.attention.tiles import load_tile, pair, store_tile
+from torchweld._ops.attention.tiles import load_tile, pair, rows_of, slab_width, store_tile, strided
 from torchweld._ops.block_attention import tiling
-from torchweld._ops.block_matmul.kernels import choose, precision, scalars
+from torchweld._ops.block_matmul.kernels import choose, scalars
 
 # A list is its length, its blocks, and then this many blocks past the end, for a last short step and the read ahead.
 _PADDING = tl.constexpr(16)
@@ -68,8 +69,7 @@ def _locate(
 
 @triton.jit
 def _plane(tensor: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tuple:
-    """One head of one sample of `(pointer, sample stride, head stride, token stride)`."""
-    return tensor[0] + sample * tensor[1] + head * tensor[2], tensor[3]
+    return rows_of(tensor, sample, 0, head)
 
 
 @triton.jit
@@ -353,16 +353,10 @@ def _by_keys(
     _put(value_total * factor, (_plane(grad_value, sample, key_head), column, padded_keys), slab, SIZE)
 
 
-def _strided(tensor: Tensor) -> tuple[Tensor, int, int, int]:
-    if tensor.stride(3) != 1 and tensor.shape[3] != 1:
-        tensor = tensor.contiguous()
-    return tensor, tensor.stride(0), tensor.stride(1), tensor.stride(2)
-
-
 def _launch(kernel: Kernel, role: str, own: tuple[Any, ...], *shared: Any) -> None:
     query, key, value, layout, masks, key_lengths, seed, block, scale, is_causal, p = shared
     (samples, heads, queries, size), (key_heads, keys) = query.shape, key.shape[1:3]
-    width = tiling.slab_width(size, query.itemsize)
+    width = slab_width(size, query.itemsize)
     tile = tiling.tile(block, width, query.itemsize, role)
     walked, walked_heads, sign = (layout.mT, key_heads, -1) if role == "keys" else (layout, heads, 1)
     layouts, own_blocks, other_blocks = walked.shape
@@ -373,16 +367,16 @@ def _launch(kernel: Kernel, role: str, own: tuple[Any, ...], *shared: Any) -> No
         masks = (masks.contiguous(), places) if len(masks) else None
     ragged = bool(queries % block or keys % block or tile.step > block or key_lengths is not None)
     kernel(
-        samples * walked_heads * own_blocks * (block // tile.own) * cdiv(size, width), *own, _strided(query),
-        _strided(key), _strided(value), lists, masks, dense(key_lengths), seed, *dropout_levels(p), scale, queries,
+        samples * walked_heads * own_blocks * (block // tile.own) * cdiv(size, width), *own, strided(query),
+        strided(key), strided(value), lists, masks, dense(key_lengths), seed, *dropout_levels(p), scale, queries,
         keys, CAUSAL=is_causal, RAGGED=ragged, HEADS=heads, LAYOUTS=layouts, GROUP=heads // key_heads, SIZE=size,
-        PRECISION=precision(), BLOCK=block, OWN=tile.own, STEP=tile.step, WIDTH=width, num_warps=tile.warps,
+        PRECISION=dot_precision(), BLOCK=block, OWN=tile.own, STEP=tile.step, WIDTH=width, num_warps=tile.warps,
         num_stages=tile.stages,
     )  # fmt: skip
 
 
 def block_attention_forward(outputs: tuple[Tensor, Tensor, Tensor | None], *shared: Any) -> None:
-    _launch(_by_queries, "forward", (*outputs[1:], _strided(outputs[0]), None, None, None), *shared)
+    _launch(_by_queries, "forward", (*outputs[1:], strided(outputs[0]), None, None, None), *shared)
 
 
 def block_attention_backward(
@@ -393,8 +387,8 @@ def block_attention_backward(
     shares: Tensor | None,
     *shared: Any,
 ) -> None:
-    grad_query, grad_key, grad_value = map(_strided, outputs)
-    terms, upstream = (dense(shifts), dense(shares)), _strided(grad_out)
+    grad_query, grad_key, grad_value = map(strided, outputs)
+    terms, upstream = (dense(shifts), dense(shares)), strided(grad_out)
     means = shifts.new_empty(shifts.shape)
-    _launch(_by_queries, "queries", (*terms, _strided(out), upstream, grad_query, means), *shared)
+    _launch(_by_queries, "queries", (*terms, strided(out), upstream, grad_query, means), *shared)
     _launch(_by_keys, "keys", (*terms, upstream, grad_key, grad_value, means), *shared)

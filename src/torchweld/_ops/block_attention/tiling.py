@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from torchweld._core.launch import next_power_of_2
-
 
 class Tile(NamedTuple):
     """A program owns `own` tokens of one block, and takes `step` of the other side at a time, from up to 8 blocks."""
@@ -22,11 +20,6 @@ TILES = {
     64: {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 3), "keys": Tile(64, 64, 4, 3)},
     128: {"forward": Tile(64, 64, 4, 3), "queries": Tile(64, 64, 4, 3), "keys": Tile(64, 64, 4, 3)},
 }
-
-
-def slab_width(size: int, itemsize: int) -> int:
-    """How much of a head one program writes."""
-    return min(max(next_power_of_2(size), 16), 512 // itemsize if size <= 256 else 64)
 
 
 def tile(block: int, width: int, itemsize: int, role: str) -> Tile:

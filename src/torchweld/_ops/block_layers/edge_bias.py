@@ -82,8 +82,8 @@ class ConvEdgeBias(torch.nn.Module):
         self.register_load_state_dict_post_hook(ConvEdgeBias._place_kinds)
 
     def _place_kinds(self, *_: Any) -> None:
-        """No buffer, so that `to_empty` and a load with `assign=True` cannot leave it wrong."""
-        self._kinds = self._host_kinds.to(self.weight.device)
+        """It is not saved, so `to_empty` or a load with `assign=True` would leave it wrong."""
+        self.register_buffer("_kinds", self._host_kinds.to(self.weight.device, copy=True), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_operand, check_placed
-from torchweld._ops.block_attention.api import check_flags
+from torchweld._core.checks import check_flags, check_operand, check_placed
 from torchweld._ops.block_matmul.layout import BlockLayout, check_blocks, check_layout
 from torchweld._ops.block_rows import reference
 from torchweld._ops.block_rows.autograd import BlockSoftmax, BlockWeightNorm, copy_closed_blocks

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from torchweld._core.kernels import load, sum_partials, tanh
 from torchweld._core.launch import Kernel, cdiv, dense, next_power_of_2
-from torchweld._ops.block_matmul.kernels import multiplier, precision
+from torchweld._core.precision import dot_precision
+from torchweld._ops.block_matmul.kernels import multiplier
 from torchweld._ops.block_matmul.layout import find_layout
 from torchweld._ops.pointwise.kernels import activate
 
@@ -210,7 +211,7 @@ def _tiling(rows: int, width: int, itemsize: int, role: str, normalized: bool) -
     else:
         tile = Tile(1024 // min(units, 256), min(units, 256), 0, 4, 1)
     return cdiv(rows, tile.rows) * cdiv(width, tile.units), {
-        "PRECISION": precision(), "WIDTH": width, "ROWS": tile.rows, "UNITS": tile.units, "STEP": tile.step,
+        "PRECISION": dot_precision(), "WIDTH": width, "ROWS": tile.rows, "UNITS": tile.units, "STEP": tile.step,
         "num_warps": tile.warps, "num_stages": tile.stages,
     }  # fmt: skip
 

@@ -13,11 +13,11 @@ from torchweld._core.checks import check_float, check_float_dtype, check_operand
 from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype, compute_dtype
 from torchweld._core.random import draw_seed
+from torchweld._core.sharding import is_sharded
 from torchweld._core.versions import gpu_autocast_upcasts
 from torchweld._ops.norm import reference
 from torchweld._ops.norm.autograd import Form, Norm
 from torchweld._ops.norm.sharded import on_own_rows
-from torchweld.optim._engine.sharding import is_sharded
 
 _AUTOCAST_UPCASTS = {True: gpu_autocast_upcasts("layer_norm"), False: gpu_autocast_upcasts("rms_norm")}
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import KERNEL_DTYPES, use_kernels
+from torchweld._core.sharding import Sharding, local, sharding_of
 from torchweld.optim._engine import reference
 from torchweld.optim._engine.rule import NO_FLAGS, Flags, Rule, Spread, Sweep
-from torchweld.optim._engine.sharding import Sharding, local, sharding_of
 
 
 class Member(NamedTuple):

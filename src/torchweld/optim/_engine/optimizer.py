@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from torchweld._core.backend import requested_backend
 from torchweld._core.checks import check_choice
+from torchweld._core.sharding import is_sharded, placed_like
 from torchweld.optim._engine import state as states
 from torchweld.optim._engine.bucket import Bucket, Controls, Member, sort_into_buckets, total
 from torchweld.optim._engine.masking import Masks
 from torchweld.optim._engine.plan import Plan
 from torchweld.optim._engine.rule import PRECISIONS, Flags, square_gradient
 from torchweld.optim._engine.settings import Group, Number, Settings
-from torchweld.optim._engine.sharding import is_sharded, placed_like
 from torchweld.optim._engine.state import Slot
 
 _GRAD = operator.attrgetter("grad")

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from torchweld._core.sharding import local
 from torchweld._core.versions import layout_guard
 from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.sharding import local
 from torchweld.optim._engine.tables import capturing
 
 State = dict[Any, dict[str, Any]]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchweld._core.sharding import filled, is_sharded, local, sharded_like, sharding_of
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import filled, is_sharded, local, sharded_like, sharding_of
 from torchweld.optim._engine.tables import capturing
 
 _NARROW_DTYPES = (torch.float16, torch.bfloat16)

@@ -10,8 +10,8 @@ import fused_adam_cuda
 from apex import _rules, _updates
 from apex.contrib.optimizers._global_scale import GloballyScaled
 from apex.optimizers._base import Closure
+from torchweld._core.sharding import local
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import local
 
 _COLUMNS = ("exp_avg", "exp_avg_sq", "master")
 

@@ -14,11 +14,11 @@ from apex.contrib.optimizers._flat_shards import FlatLayout, whole_from_flat
 from apex.optimizers._base import Closure, check_group, evaluate
 from torchweld import distributed
 from torchweld._core.collectives import stacked_over_ranks
+from torchweld._core.sharding import local
 from torchweld.optim import multi_tensor
 from torchweld.optim._engine import reference
 from torchweld.optim._engine.bucket import Bucket, Controls
 from torchweld.optim._engine.settings import Group
-from torchweld.optim._engine.sharding import local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

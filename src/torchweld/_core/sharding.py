@@ -1,4 +1,4 @@
-"""DTensors: the engine steps their local shards, and completes each sum across the ranks that share the tensor."""
+"""DTensors: kernels work on their local shards, and each sum is completed across the ranks that share the tensor."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
