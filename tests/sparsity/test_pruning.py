@@ -116,6 +116,15 @@ def test_saved_masks_and_pruned_values_come_back():
     assert_same(resumed.state_dict(), dense)
 
 
+def test_saved_masks_may_come_in_any_order():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 16)).to(DEVICE)
+    pruner = sparsity.Pruner(model)
+    pruner.prune()
+    weights, masks = copy.deepcopy(model.state_dict()), pruner.state_dict()["masks"]
+    sparsity.Pruner(model).load_state_dict({"masks": dict(reversed(masks.items())), "pruned": {}})
+    assert_same(model.state_dict(), weights)
+
+
 def test_which_weights_are_pruned():
     layers = {"words": torch.nn.Embedding(8, 16), "head": torch.nn.Linear(16, 8), "stem": torch.nn.Conv2d(3, 8, 1)}
     model = torch.nn.ModuleDict(layers | {"attention": torch.nn.MultiheadAttention(16, 2)})

@@ -47,7 +47,8 @@ class Pruner:
     def _impose(self, masks: dict[str, Tensor]) -> None:
         weights = self._weights()
         self._masks.replace({weights[name]: sharded_like(mask, weights[name]) for name, mask in masks.items()})
-        zero_masked_([weights[name] for name in masks], list(self.masks.values()))
+        pruned = [weights[name] for name in masks]
+        zero_masked_(pruned, list(map(self._masks.of, pruned)))
 
     @torch.no_grad()
     def prune(self) -> None:
