@@ -250,6 +250,8 @@ def test_bad_arguments(group):
     sharded = ShardedAdam(params, mesh=mesh_of(group))
     with pytest.raises(TypeError, match="state_dict"):
         copy.deepcopy(sharded)
+    with pytest.raises(ValueError, match="takes them during backward"):
+        optim.LARC(sharded)
     with pytest.raises(RuntimeError, match="sparse"):
         torch.nn.functional.embedding(torch.tensor([0], device=DEVICE), params[0], sparse=True).sum().backward()
 

@@ -23,6 +23,7 @@ from torchweld.optim._engine.settings import Group
 class _Sharded(FusedOptimizer):
     """The engine steps a DTensor in each parameter's place, so its norms and its skips are already global."""
 
+    _in_backward = True
     _reducer: Reducer
 
     def __init__(

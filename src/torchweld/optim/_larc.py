@@ -35,7 +35,7 @@ class LARC(FusedOptimizer):
     groups, state and state dict are the inner optimizer's.
 
     Args:
-        optimizer: The inner optimizer, with no `max_grad_norm` of its own.
+        optimizer: The inner optimizer, with no `max_grad_norm` of its own. It must not be a sharded one.
         trust_coefficient: The share of a tensor's norm that a step may be.
         clip: Use `min(rate / lr, 1)`, so that a step is never longer than without LARC. False gives LARS.
         eps: Added to the divisor of `rate`.
@@ -60,6 +60,8 @@ class LARC(FusedOptimizer):
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"LARC wraps an optimizer, got {type(optimizer).__name__}")
+        if getattr(optimizer, "_in_backward", False):
+            raise ValueError(f"LARC rewrites gradients, but this {type(optimizer).__name__} takes them during backward")
         if any(group.get("max_grad_norm") for group in optimizer.param_groups):
             raise ValueError("give max_grad_norm to LARC: the inner optimizer would clip gradients already adapted")
         check_positive("trust_coefficient", trust_coefficient)

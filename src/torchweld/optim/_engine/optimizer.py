@@ -69,6 +69,7 @@ class FusedOptimizer(Optimizer):
     _masks_in_its_pass: ClassVar[bool] = True
     _finds_overflow_itself: ClassVar[bool] = True
     _attached_masks: Sequence[Masks] = ()
+    _in_backward = False  # It takes the gradients during backward, and leaves the parameters none.
     _decay_is_external = False  # Set by LARC, which folds the decay into the gradients.
     _finds_overflow = False  # Set by our GradScaler in place of its own pass over the gradients.
     _skipped: Tensor | None = None
