@@ -1,6 +1,6 @@
 """`torchweld doctor`."""
 
-import importlib.util
+import importlib
 import os
 import platform
 import tempfile
@@ -16,15 +16,15 @@ from torchweld._core.backend import c_compiler, requested_backend, triton_proble
 
 def doctor() -> None:
     """Show what torchweld finds here, run one kernel, and name the cure for what is missing."""
-    has_gpu, has_triton = torch.cuda.is_available(), importlib.util.find_spec("triton") is not None
+    has_gpu = torch.cuda.is_available()
     _report("torchweld", __version__)
     _report("Python", platform.python_version())
     _report("torch", torch.__version__)
-    _report("Triton", importlib.import_module("triton").__version__ if has_triton else "not installed")
+    _report("Triton", _triton_version())
     _report("GPU", _gpus() if has_gpu else "none")
     _report("C compiler", c_compiler() or "none")
     cures = [triton_problem(), None if has_gpu else _gpu_cure()]
-    if has_triton:
+    if triton_problem() is None:
         cache = Path(importlib.import_module("triton").knobs.cache.dir)
         _report("cache folder", str(cache))
         cures.append(_cache_cure(cache))
@@ -41,6 +41,13 @@ def doctor() -> None:
 
 def _report(name: str, value: str) -> None:
     say(f"{name:13}{value}")
+
+
+def _triton_version() -> str:
+    try:
+        return importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"none ({error})"
 
 
 def _gpus() -> str:
