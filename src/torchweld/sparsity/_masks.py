@@ -5,10 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float
-from torchweld._ops.pruning import autograd as operators
-from torchweld._ops.pruning import reference
+from torchweld._ops.pruning.api import best_patterns
 
 Select = Callable[[str, Tensor], bool]
 PATTERNS = ("1d", "2d")
@@ -40,8 +38,7 @@ def mask_2_4(weight: Tensor, pattern: str = "1d") -> Tensor:
         .movedim((1, 3), (-2, -1))
         for tensor in (weight.detach(), mask)
     )
-    choose = operators.best_patterns if use_kernels(weight) else reference.best_patterns
-    places.copy_(choose(blocks.reshape(-1, 4 * rows)).view(blocks.shape))
+    places.copy_(best_patterns(blocks.reshape(-1, 4 * rows)).view(blocks.shape))
     return mask
 
 

@@ -12,10 +12,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice
-from torchweld._ops.pruning import autograd as operators
-from torchweld._ops.pruning import reference
+from torchweld._ops.pruning.api import kept_sums
 from torchweld.sparsity._masks import check_weight
 
 _Arrangement = tuple[tuple[int, ...], ...]
@@ -46,7 +44,7 @@ def _arrangements(strategy: str, size: int) -> tuple[list[tuple[int, ...]], list
 class _Search:
     def __init__(self, columns: Tensor, strategy: str, size: int) -> None:
         device, count = columns.device, len(columns) // 4
-        self.columns, self.score = columns, operators.kept_sums if use_kernels(columns) else reference.kept_sums
+        self.columns = columns
         self.candidates, self.arrangements = (
             torch.tensor(part, device=device) for part in _arrangements(strategy, size)
         )
@@ -57,7 +55,7 @@ class _Search:
             self.groups = torch.cat([self.groups[shorter], last[:, None]], 1)
 
     def total(self) -> float:
-        return self.score(self.columns, self.stripes).double().sum().item()
+        return kept_sums(self.columns, self.stripes).double().sum().item()
 
     def _rate(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """What each group would gain from its best arrangement, and which that is."""
@@ -65,7 +63,7 @@ class _Search:
         for part in groups.split(_SCORES_AT_ONCE // self.arrangements.numel()):
             quads = self.stripes[part].flatten(1).int()[:, self.candidates]
             totals = (
-                self.score(self.columns, quads.view(-1, 4)).view(len(part), -1).double()[:, self.arrangements].sum(2)
+                kept_sums(self.columns, quads.view(-1, 4)).view(len(part), -1).double()[:, self.arrangements].sum(2)
             )
             best, choice = totals.max(1)
             gains.append(best - totals[:, 0] * (1 + 1e-7))  # Rounding is no gain, and must not keep the search going.

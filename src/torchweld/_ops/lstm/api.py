@@ -13,7 +13,7 @@ from torchweld._ops.block_matmul.holder import HoldsLayouts, fill_by_fan_in_
 from torchweld._ops.block_matmul.layout import BLOCK_SIZES, BlockLayout, as_flags
 from torchweld._ops.dense.steps import for_matmul, project
 from torchweld._ops.lstm import reference
-from torchweld._ops.lstm.autograd import Form, Gates, Recurrence
+from torchweld._ops.lstm.autograd import Gates, Recurrence
 from torchweld._ops.pointwise.api import dropout
 
 _PARAMETERS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "gain"
@@ -151,7 +151,9 @@ class LSTM(HoldsLayouts):
         tensors = projected, hidden, cell, weight_hh, gain, bias_ih + bias_hh if self.bias else None
         learns = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
         run: Any = Recurrence.apply if use_kernels(projected) else reference.recurrence
-        return run(*distinct(*tensors), self.layouts.get("layout"), Form(self.forget_bias * 1.0, self.eps, learns))
+        return run(
+            *distinct(*tensors), self.layouts.get("layout"), reference.Form(self.forget_bias * 1.0, self.eps, learns)
+        )
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         check_float("input", input)

@@ -1,6 +1,6 @@
 """The LSTM's operators and Functions. An operator runs a whole sequence, so a tracer sees no loop."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +10,8 @@ from torchweld._core.precision import cast
 from torchweld._ops.block_matmul.autograd import block_product, block_sample
 from torchweld._ops.block_matmul.layout import BlockLayout
 from torchweld._ops.dense.products import weight_gradient
+from torchweld._ops.lstm.reference import Form
 from torchweld._ops.pointwise.autograd import column_sums
-
-
-class Form(NamedTuple):
-    forget_bias: float
-    eps: float
-    for_backward: bool
 
 
 @operator("lstm")

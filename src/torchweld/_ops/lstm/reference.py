@@ -1,13 +1,20 @@
 """The LSTM in plain torch."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from torchweld._core.precision import upcast
 from torchweld._ops.block_matmul.layout import BlockLayout
 from torchweld._ops.block_matmul.reference import matmul, to_dense
-from torchweld._ops.lstm.autograd import Form
 from torchweld._ops.norm.reference import norm
+
+
+class Form(NamedTuple):
+    forget_bias: float
+    eps: float
+    for_backward: bool
 
 
 def gates(sums: Tensor, cell: Tensor, bias: Tensor | None, forget_bias: float) -> tuple[Tensor, Tensor]:
