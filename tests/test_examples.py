@@ -1,5 +1,6 @@
 """Every example runs, in tiny form and with nothing downloaded."""
 
+import gc
 import re
 import runpy
 import sys
@@ -64,6 +65,7 @@ def test_recompute_memory(run):
         with pytest.raises(SystemExit, match="finds no GPU"):
             run("recompute_memory.py")
         return
+    gc.collect()  # Or earlier tests' tensors could be freed between two readings.
     kept = numbers(r"(\d+) MiB", run("recompute_memory.py"))
     assert len(kept) == 5
     assert kept == sorted(kept, reverse=True)
