@@ -4,6 +4,7 @@ from torchweld import blocksparse, distributed, functional, nn, optim, sparsity
 from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._capture import CapturedStep
+from torchweld._profile.api import profile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "functional",
     "nn",
     "optim",
+    "profile",
     "sparsity",
 ]

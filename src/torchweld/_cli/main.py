@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from torchweld._cli import bench, doctor, launch, train
+from torchweld._cli import bench, doctor, launch, profile, train
 
 app = typer.Typer(
     help="Fused GPU kernels for training in PyTorch.",
@@ -14,6 +14,7 @@ app = typer.Typer(
 )
 app.add_typer(train.app, name="train")
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
+app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 

@@ -1,10 +1,11 @@
 """Registers kernels as `torch.ops.torchweld` operators, so that torch.compile and dispatch modes see them."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,10 @@ _SCHEMA_TYPES: dict[Any, str] = {
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, int, float, bool, str, torch.dtype, type(None)}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Wrap = Callable[[str, Callable[..., None]], Callable[..., None]]
+
+_LAUNCHER_CACHES: list[Any] = []
+_LAUNCHER_WRAPS: list[_Wrap] = [lambda _name, launcher: launcher]
 
 
 def _schema(allocate: Callable[..., Any], mutates: Sequence[str]) -> str:
@@ -70,7 +75,9 @@ def operator(family: str, mutates: Sequence[str] = ()) -> Callable[[_Function], 
 
         @functools.cache
         def launcher() -> Callable[..., None]:
-            return getattr(importlib.import_module(f"torchweld._ops.{family}.kernels"), name)
+            return _LAUNCHER_WRAPS[-1](name, getattr(importlib.import_module(f"torchweld._ops.{family}.kernels"), name))
+
+        _LAUNCHER_CACHES.append(launcher)
 
         def run(*arguments: Any) -> Any:
             outputs = allocate(*arguments)
@@ -91,6 +98,23 @@ def operator(family: str, mutates: Sequence[str] = ()) -> Callable[[_Function], 
         return typing.cast(_Function, call)
 
     return register
+
+
+@contextlib.contextmanager
+def wrapping_launchers(wrap: _Wrap) -> Iterator[None]:
+    """Meanwhile each op launches through `wrap(name, launcher)`. Ops look that up once, so a call checks nothing."""
+    _LAUNCHER_WRAPS.append(wrap)
+    try:
+        _forget_launchers()
+        yield
+    finally:
+        _LAUNCHER_WRAPS.remove(wrap)
+        _forget_launchers()
+
+
+def _forget_launchers() -> None:
+    for cache in _LAUNCHER_CACHES:
+        cache.cache_clear()
 
 
 class Function(torch.autograd.Function):
