@@ -119,9 +119,9 @@ def test_bytes_of_broadcasts_casts_and_long_lists():
     x, row = torch.ones(4, 8, device=DEVICE), torch.ones(8, device=DEVICE)
     tensors = [x.clone() for _ in range(40)]
     with torchweld.profile() as profile:
-        x * row.expand(4, 8), x.half(), x > 0, torch._foreach_sqrt_(tensors)
-    sizes = {op: total(profile, "bytes", op=f"aten::{op}") for op in ("mul", "copy_", "gt", "_foreach_sqrt_")}
-    assert sizes == {"mul": 128 + 32 + 128, "copy_": 128 + 64, "gt": 128 + 32, "_foreach_sqrt_": 40 * 256}
+        x * row.expand(4, 8), x + x, x.half(), x > 0, torch._foreach_sqrt_(tensors)
+    sizes = {op: total(profile, "bytes", op=f"aten::{op}") for op in ("mul", "add", "copy_", "gt", "_foreach_sqrt_")}
+    assert sizes == {"mul": 128 + 32 + 128, "add": 256, "copy_": 128 + 64, "gt": 128 + 32, "_foreach_sqrt_": 40 * 256}
 
 
 def test_a_sparse_gradient_is_no_obstacle():
@@ -159,6 +159,21 @@ def test_our_ops_and_optimizers_show_with_their_bytes_and_only_in_our_profile():
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [("SGD", 3), ("Adagrad", 5), ("LAMB", 10), ("NovoGrad", 6), ("Adafactor", None), ("SparseSGD", None)],
+)
+def test_every_kind_of_optimizer_kernel_has_its_bytes(name, passes):
+    param = torch.randn(32, 32, device=DEVICE, requires_grad=True)
+    param.grad = torch.randn_like(param).to_sparse(1) if name == "SparseSGD" else torch.randn_like(param)
+    with torchweld.profile() as profile:
+        getattr(torchweld.optim, name)([param]).step()
+    sizes = [row.bytes for row in profile.rows if row.op.startswith("torchweld::")]
+    assert all(sizes)
+    assert sum(sizes) // param.nbytes == passes if passes else sum(sizes) >= 3 * param.nbytes
+
+
+@pytest.mark.kernels
 def test_products_inside_our_ops_are_counted_once():
     x, weight = (torch.randn(rows, 16, device=DEVICE, requires_grad=True) for rows in (8, 64))
     with torchweld.profile() as profile:
@@ -190,13 +205,18 @@ def test_skip_and_steps_count_whole_steps_of_several_optimizers():
             super().step()
 
     model = Net().to(DEVICE)
-    optimizers = torch.optim.SGD(model.norm.parameters()), Twice(model.blocks.parameters())
+    optimizers = (
+        torch.optim.SGD(model.norm.parameters(), foreach=False),
+        Twice(model.blocks.parameters(), foreach=False),
+    )
     with torchweld.profile(skip=2, steps=3) as profile:
         for rows in range(1, 8):
             model(torch.ones(rows, 8, device=DEVICE)).sum().backward()
             for optimizer in reversed(optimizers):
                 optimizer.step()
     assert total(profile, "flops", module="Net.blocks.0.0", phase="forward") == (3 + 4 + 5) * 2 * 8 * 8
+    updates = {name: total(profile, "calls", module=name, op="aten::add_") for name in ("SGD", "Twice")}
+    assert updates == {"SGD": 3 * 2, "Twice": 3 * 4}
 
 
 def test_a_block_that_ends_before_the_recording_says_so():

@@ -59,7 +59,7 @@ def _writes_like(*positions: int) -> _Rule:
 
 
 def _pointwise(name: str, *arguments: Any) -> Cost:
-    tensors = list(operands(arguments))
+    tensors = list(dict.fromkeys(operands(arguments)))  # `x * x` reads `x` once.
     axes = range(1, 1 + max(len(tensor.shape) for tensor in tensors))
     count = math.prod(max(t.shape[-axis] for t in tensors if len(t.shape) >= axis) for axis in axes)
     width = max(tensor.dtype.itemsize for tensor in [t for t in tensors if t.shape] or tensors)

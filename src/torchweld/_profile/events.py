@@ -18,6 +18,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     stored: int  # Its elements, less those that a stride of 0 repeats.
+    identity: int | None
 
     @property
     def numel(self) -> int:
@@ -65,7 +66,7 @@ def _argument(value: Any, constant: Any = None) -> Any:
         return None
     shape = tuple(value.sizes)
     stored = math.prod(size if stride else min(size, 1) for size, stride in zip(shape, value.strides, strict=False))
-    return Operand(shape, value.dtype, stored)
+    return Operand(shape, value.dtype, stored, value.impl_ptr)
 
 
 def read_calls(results: Any) -> list[Call]:
@@ -85,7 +86,8 @@ def read_calls(results: Any) -> list[Call]:
     pending: list[tuple[Any, Call | None]] = [(node, None) for node in results.experimental_event_tree()]
     while pending:
         node, parent = pending.pop()
-        if node.tag == _EventType.TorchOp and (event := on_host.get((node.correlation_id, node.name))):
+        if node.tag == _EventType.TorchOp:
+            event = on_host.get((node.correlation_id, node.name))
             parent = calls[node.correlation_id] = _call(node, event, parent)
         pending += [(child, parent) for child in node.children]
 
@@ -102,6 +104,8 @@ def read_calls(results: Any) -> list[Call]:
 
 
 def _call(node: Any, event: Any, parent: Call | None) -> Call:
+    if event is None:  # It was still open when the recording ended, as the last optimizer step is.
+        return Call(node.name, node.start_time_ns, node.start_time_ns, parent, is_annotation=True)
     number, maker = event.sequence_nr(), event.fwd_thread_id()
     inputs, constants = node.extra_fields.inputs, event.concrete_inputs()
     constants = constants if len(constants) == len(inputs) else [None] * len(inputs)

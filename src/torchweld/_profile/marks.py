@@ -38,6 +38,11 @@ def is_ours(thing: object) -> bool:
     return any(base.__module__.startswith("torchweld.") for base in type(thing).__mro__)
 
 
+def _unwrapped(module: Module) -> Module | None:
+    """The module inside torch.compile's wrapper."""
+    return module._modules.get("_orig_mod", module)
+
+
 class Marks:
     """The keywords of its ranges are indices into `places` and `traffic`."""
 
@@ -88,7 +93,7 @@ class Marks:
 
     def _learn(self, root: Module) -> None:
         """A module that is part of none seen so far goes by its class's name, and its parts by their paths in it."""
-        inner = root._modules.get("_orig_mod", root)  # Inside torch.compile's wrapper.
+        inner = _unwrapped(root)
         kind = type(inner).__name__
         names = itertools.chain([kind], (f"{kind}#{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in self._roots or self._roots[name]() is None)
@@ -101,7 +106,7 @@ class Marks:
             label = re.sub(r"[^\w.#]", "_", path, flags=re.ASCII)
             self._known[id(module)] = weakref.ref(module), label, {MODULE: len(self.places)}
             ours = is_ours(module) or fusion_of(module) is not None
-            self.places.append(Place(path, type(module).__name__, ours, accelerated, loose))
+            self.places.append(Place(path, type(_unwrapped(module)).__name__, ours, accelerated, loose))
 
     def _marked_pass(self, describe: optimizer_traffic.Describe, launch: Callable[..., Any]) -> Callable[..., Any]:
         def marked(*arguments: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchweld._profile.marks import is_ours
-from torchweld._profile.patching import uncompiled, wrapping
+from torchweld._profile.patching import wrapping
 from torchweld.optim._engine.tables import capturing
 
 
@@ -38,20 +38,18 @@ class Steps:
         ):
             yield
 
-    @uncompiled(callees_too=True)
+    @torch._disable_dynamo  # Torch's optimizers break the graph anyway.
     def _before(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            return
         if is_ours(optimizer):
             self.our_optimizers.add(type(optimizer).__name__)
         if self._leader() is None:
             self._leader = weakref.ref(optimizer)
         self._stepping |= self._leader() is optimizer
 
-    @uncompiled(callees_too=True)
+    @torch._disable_dynamo
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         # A subclass that calls its base's `step` runs the hooks twice.
-        if torch.compiler.is_dynamo_compiling() or not self._stepping or self._leader() is not optimizer:
+        if not self._stepping or self._leader() is not optimizer:
             return
         self._stepping = False
         if capturing():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from rich.console import Console
 from rich.table import Column, Table
 
+from torchweld._profile.marks import REPLAY
 from torchweld._profile.report import Report, Row
 
 _FIGURES = ("fwd ms", "bwd ms", "all ms", "time", "MB", "GFLOP")
@@ -81,10 +82,11 @@ def _advice(report: Report, total: float) -> list[str]:
             places = _groups(rows, lambda row: row.module_type or row.op)
             names = ", ".join(_shown(name, 40) for name, _ in places[:2]) + ", …" * (len(places) > 2)
             lines.append(f"{_time(rows) / total:4.0%}  torchweld.{replacement}: {names}")
+    lines = ["", "What would replace the costly ops, and their share of the time:", *lines] if lines else []
     wait = sum(row.wait_us or 0 for row in report.rows)
-    if wait > _HOST_BOUND * report.span_us:
-        lines.append("The GPU often waited. If launches hold it back, and not data, use torchweld.CapturedStep.")
-    return ["", "What would replace the costly ops, and their share of the time:", *lines] if lines else []
+    if wait > _HOST_BOUND * report.span_us and all(row.op != REPLAY for row in report.rows):
+        lines += ["", "The GPU often waited. If launches hold it back, and not data, use torchweld.CapturedStep."]
+    return lines
 
 
 def render(report: Report, top: int) -> str:

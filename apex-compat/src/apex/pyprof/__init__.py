@@ -1,4 +1,7 @@
-"""Ties each kernel to the call that launched it. Record with `torch.profiler`, and export its Chrome trace."""
+"""Ties each kernel to the call that launched it, in a Chrome trace of torch's profiler.
+
+For modules, bytes and FLOPs, use `torchweld.profile`.
+"""
 
 from apex.pyprof import nvtx
 
