@@ -129,3 +129,18 @@ def test_bad_requests_are_named():
         torchweld.accelerate("gpt2")
     with pytest.warns(UserWarning, match="did not fuse the loss"):
         torchweld.accelerate(nn.Linear(2, 2), fuse_loss=True)
+
+
+class Configured(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.up, self.down, self._activation = nn.Linear(8, 12), nn.Linear(12, 8), activation
+
+    def forward(self, x):
+        return self.down(self._activation(self.up(x)))
+
+
+@pytest.mark.kernels
+def test_like_blocks_keep_their_own_functions():
+    model = randomized(nn.Sequential(Configured(F.gelu), Configured(F.relu), Configured(torch.tanh)))
+    assert_twins_agree(twins(model), randn(3, 8, grad=True))

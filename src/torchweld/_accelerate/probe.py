@@ -14,6 +14,7 @@ from torchweld._core.backend import forcing_reference
 from torchweld._ops.pointwise.reference import ACTIVATIONS
 
 _TOLERANCE = 1e-4
+_BOOKKEEPING = vars(Module()).keys() - {"training"}
 
 
 @contextlib.contextmanager
@@ -76,8 +77,11 @@ def replica(module: Module, training: bool = True, own_weights: bool = False) ->
 
 def fingerprint(module: Module) -> Any:
     """Equal for modules whose replicas are equal, so that a stack of like layers needs one check."""
+    # Anything else, such as an activation function or a configuration, must be the very same object.
     settings = tuple(
-        (name, value) for name, value in vars(module).items() if isinstance(value, int | float | str | tuple)
+        (name, value if isinstance(value, int | float | str | tuple) else id(value))
+        for name, value in vars(module).items()
+        if name not in _BOOKKEEPING
     )
     shapes = tuple((name, None if param is None else param.shape) for name, param in module._parameters.items())
     children = tuple((name, fingerprint(child)) for name, child in module.named_children())
