@@ -26,6 +26,7 @@ class CapturedStep:
 
     Args:
         step: Takes tensors, on any device, and hashable constants; also in lists, tuples and dicts.
+        warmup: How many calls run eagerly, for each shape of batch, before the capture.
         max_graphs: How many shapes of batch get a graph. One more is an error.
     """
 

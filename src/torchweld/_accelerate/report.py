@@ -7,7 +7,7 @@ import re
 
 @dataclasses.dataclass(frozen=True)
 class AccelerationReport:
-    """Print it for a summary.
+    """What `accelerate` did to a model. Print it for a summary.
 
     Attributes:
         fused: For each converted module's name, the kind of block.

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.backend import interpreting
+from torchweld._core.versions import build_launcher_meanwhile, direct_launch
 
 # On AMD cards Triton also specializes on the size of each tensor's storage, which `_describe` does not track.
 _REUSE_COMPILED = torch.version.hip is None
@@ -70,17 +71,17 @@ class Kernel:
         description = [device, *constants, *constants.values()]
         values = _describe(arguments, self._specialized, description)
         key = tuple(description)
-        compiled = self._compiled.get(key)
-        if compiled is None:
+        known = self._compiled.get(key)
+        if known is None:
+            build_launcher_meanwhile(self.jit, device)
             # The kernels count on fused multiply-adds, which Triton 3.10 stops making by default.
             compiled = self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
             if _REUSE_COMPILED:
-                self._compiled[key] = compiled
+                self._compiled[key] = direct_launch(compiled)
             return
         # Calling the compiled kernel directly halves the host time of a launch.
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
-        compiled.run(*head, *values, *self._constant_slots)
+        launch, head = known
+        launch(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *head, *values, *self._constant_slots)
 
 
 def register_limit(registers: int) -> dict[str, int]:

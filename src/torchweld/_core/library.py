@@ -68,7 +68,7 @@ def operator(family: str, mutates: Sequence[str] = ()) -> Callable[[_Function], 
     """
 
     def register(allocate: _Function) -> _Function:
-        name = allocate.__name__.lstrip("_")
+        name = allocate.__name__
         mutated = [
             index for index, argument in enumerate(inspect.signature(allocate).parameters) if argument in mutates
         ]

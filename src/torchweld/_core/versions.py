@@ -1,6 +1,7 @@
 """Everything that depends on the version of torch or Triton."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +12,44 @@ OLDEST_TRITON = (3, 6)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
 def triton_is_supported(version: str) -> bool:
-    return tuple(int(part) for part in version.split(".")[:2]) >= OLDEST_TRITON
+    return _release(version) >= OLDEST_TRITON
+
+
+def _has_launcher_per_kernel() -> bool:
+    import triton
+
+    return _release(triton.__version__) == (3, 6) and torch.version.hip is None
+
+
+def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What launches a compiled kernel, and what that takes between the stream and the kernel's own arguments."""
+    launcher, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+    if not _has_launcher_per_kernel() or launcher.global_scratch_size or launcher.profile_scratch_size:
+        return launcher, (compiled.function, *metadata)
+    modes = launcher.launch_cooperative_grid, launcher.launch_pdl
+    return launcher.launch, (compiled.function, *modes, None, None, *metadata)
+
+
+def build_launcher_meanwhile(jit: Any, device: int) -> None:
+    """Triton 3.6 compiles a kernel and then a C launcher for it, which takes as long. This has it do both at once."""
+    import triton
+
+    if not _has_launcher_per_kernel():
+        return
+
+    def compile_both(source: Any, **options: Any) -> Any:
+        # Only for the file that it leaves in Triton's cache. Having no metadata, it fails after that.
+        with ThreadPoolExecutor(1) as helper:
+            helper.submit(triton.runtime.driver.active.launcher_cls, source, None)
+            return triton.compile(source, **options)
+
+    jit.device_caches[device]  # The first use of a device sets `compile`.
+    jit.compile = compile_both
 
 
 def constant_under_compile(function: _Function) -> _Function:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchweld._core.kernels import load, reveal
 from torchweld._core.launch import Kernel, cdiv, dense, disguise, multiprocessors
-from torchweld._core.versions import matmul_takes_tf32
+from torchweld._core.precision import dot_precision
 from torchweld._ops.block_matmul import plan, tiling, window
 from torchweld._ops.block_matmul.layout import BlockLayout, find_layout
 
@@ -206,10 +206,6 @@ def _sample(
     tl.store(out + (block * TAPS + tap) * (BLOCK * BLOCK) + lane * BLOCK + down % BLOCK, total, mask=column >= 0)
 
 
-def precision() -> str:
-    return "tf32" if matmul_takes_tf32() else "ieee"
-
-
 def _strided(tensor: Tensor, features_first: bool) -> tuple[Tensor, int, int, int]:
     """Of `[batch, ..., features]` or `[batch, features, rows]`. It is copied unless its last axis is adjacent."""
     if tensor.dim() > 3:
@@ -243,8 +239,8 @@ def multiplier(
     partials = out.new_empty(len(out), slots, rows, tile.group * block, dtype=torch.float32) if slots else None
     weight, bias, count, cut = weight.contiguous(), dense(bias), len(pieces), len(joins)
     constants = {
-        "TRANSPOSED": transposed, "PRECISION": precision(), "BLOCK": block, "ROWS": tile.rows, "GROUP": tile.group,
-        "STEP": tile.step, "num_warps": tile.warps, "num_stages": tile.stages,
+        "TRANSPOSED": transposed, "PRECISION": dot_precision(), "BLOCK": block, "ROWS": tile.rows,
+        "GROUP": tile.group, "STEP": tile.step, "num_warps": tile.warps, "num_stages": tile.stages,
     }  # fmt: skip
 
     def launch(input: Tensor, spec: str = "", inverse: bool = False) -> None:
@@ -297,8 +293,9 @@ def block_sample(
     target = out if splits == 1 else out.new_empty(splits, *out.shape[1:], dtype=torch.float32)
     _sample(
         programs * len(target), target, bundles, lefts, _strided(right, features_first), extents,
-        rows if features_first else None, rows, len(bundles), splits, layout.blocks, **geometry, PRECISION=precision(),
-        BLOCK=block, ROWS=tile.rows, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        rows if features_first else None, rows, len(bundles), splits, layout.blocks, **geometry,
+        PRECISION=dot_precision(), BLOCK=block, ROWS=tile.rows, DEPTH=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
         out.copy_(target.sum(0))
