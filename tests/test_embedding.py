@@ -63,6 +63,15 @@ def test_bags_follow_torch(options, ragged, backend, poison):
     torch.testing.assert_close(densely(ours), densely(theirs))
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_bags_longer_than_a_tile(mode, poison):
+    weight, ids, offsets = randn(6, 128, grad=True), torch.randint(6, (70,), device=DEVICE), integers([0, 3, 3, 35])
+    scales = [randn(70, grad=True)] if mode == "sum" else []
+    options = {"mode": mode, "padding_idx": 2, "per_sample_weights": next(iter(scales), None)}
+    bags = (library.embedding_bag(ids, weight, offsets, **options) for library in (functional, F))
+    torch.testing.assert_close(*(with_gradients(out, weight, *scales) for out in bags))
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_bags_of_one_id_and_of_none(mode, backend, poison):
     weight, ids = randn(6, 9, grad=True), integers([[3], [0], [3]])

@@ -1,4 +1,7 @@
-"""The lookup kernels. A lane walks one bag. The table's gradient is summed by the optimizers' row kernel."""
+"""The lookup kernels. The table's gradient is summed by the optimizers' row kernel.
+
+Each row of a tile walks one bag, or if bags are `LONG` they all share one.
+"""
 
 from typing import Any
 
@@ -51,12 +54,14 @@ def _forward(
     TABLES: tl.constexpr,
     MODE: tl.constexpr,
     HASHED: tl.constexpr,
+    LONG: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    bag = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    band, lane = (tl.program_id(0) // blocks).to(tl.int64), tl.arange(0, ROWS)[:, None]
+    bag = band + tl.zeros_like(lane) if LONG else band * ROWS + lane
     first_column = tl.program_id(0) % blocks * BLOCK
     column = first_column + tl.arange(0, BLOCK)[None, :]
     if starts is None:
@@ -69,9 +74,11 @@ def _forward(
     else:
         start, length = _extent(bag, offsets, bags, count, TABLES)
         longest = tl.max(length)
+        if LONG:
+            start, length = start + lane, length - lane
     total, seen = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, 1), tl.int32)
     winner = tl.full((ROWS, BLOCK), -1, tl.int64)
-    for step in range(longest):
+    for step in range(0, longest, ROWS if LONG else 1):
         item, live = start + step, length > step
         local = tl.load(ids + item, mask=live, other=0).to(tl.int64)
         if HASHED:
@@ -95,13 +102,17 @@ def _forward(
             tl.store(rows + item, tl.where(learns, row, -1), mask=live)
             if sources is not None:
                 tl.store(sources + item, bag, mask=live)
+    writes = bag < bags
+    if LONG:
+        total, seen = tl.sum(total, 0)[None, :], tl.sum(seen, 0)[None, :]
+        writes &= lane == 0
     if MODE == "mean":
         total = tl.div_rn(total, tl.maximum(seen, 1).to(tl.float32))
         if first_column == 0:
-            tl.store(counts + bag, seen.to(tl.float32), mask=bag < bags)
+            tl.store(counts + bag, seen.to(tl.float32), mask=writes)
     if MODE == "max":
-        tl.store(winners + bag * WIDTH + column, winner, mask=(bag < bags) & (column < WIDTH))
-    tl.store(out + bag * WIDTH + column, total, mask=(bag < bags) & (column < WIDTH))
+        tl.store(winners + bag * WIDTH + column, winner, mask=writes & (column < WIDTH))
+    tl.store(out + bag * WIDTH + column, total, mask=writes & (column < WIDTH))
 
 
 @Kernel
@@ -137,6 +148,10 @@ def _backward(
         tl.store(dots + item, tl.sum(products, 1)[:, None], mask=item < count)
 
 
+def _long_tiling(width: int) -> dict[str, int]:
+    return {**tiling(width, 256, 512), "num_warps": 1}
+
+
 def embedding_forward(
     outputs: tuple[Any, ...],
     weight: Tensor,
@@ -152,12 +167,15 @@ def embedding_forward(
     if offsets is not None:  # Ids after the last bag are never visited.
         outputs[1].fill_(-1)
         outputs[2].zero_()
-    tile, (table, stride) = tiling(width, 256, 2048), as_rows(weight, width)
+    tile, (table, stride) = tiling(width, 256, 2048, 4), as_rows(weight, width)
+    long = options.mode in ("sum", "mean") and outputs[2] is not None and len(ids) >= tile["ROWS"] * options.bags
+    if long:
+        tile = _long_tiling(width)
     _forward(
-        cdiv(options.bags, tile["ROWS"]) * cdiv(width, tile["BLOCK"]), table,
+        cdiv(options.bags, 1 if long else tile["ROWS"]) * cdiv(width, tile["BLOCK"]), table,
         *map(dense, (ids, offsets, starts, scales)), *outputs, stride, len(weight), options.bags, len(ids),
         options.padding,
-        TABLES=1 if starts is None else len(starts) - 1, MODE=options.mode, HASHED=options.hashed,
+        TABLES=1 if starts is None else len(starts) - 1, MODE=options.mode, HASHED=options.hashed, LONG=long,
         **tile, **WITH_ASSERTS,
     )  # fmt: skip
 

@@ -1,6 +1,7 @@
 """The pointwise kernels. They see a tensor as rows as wide as the bias, or of `_FLAT_WIDTH` if there is none."""
 
 import functools
+import math
 
 import torch
 import triton
@@ -196,21 +197,23 @@ def _backward(
 
 
 @functools.cache
-def tiling(width: int, widest: int, area: int) -> dict[str, int]:
+def tiling(width: int, widest: int, area: int, odd_warps: int = 16) -> dict[str, int]:
     """A tile of `area` elements, narrowed until few of its lanes fall past the end of a row."""
     block = min(max(next_power_of_2(width), 8), widest)
     while block > 64 and cdiv(width, block) * block > width + width // 16:
         block //= 2
-    return {"WIDTH": width, "ROWS": area // block, "BLOCK": block, "num_warps": 4}
+    # In rows of odd width each element needs an address of its own, and a thread with many runs out of registers.
+    warps = max(odd_warps // math.gcd(width, 4), 4)
+    return {"WIDTH": width, "ROWS": area // block, "BLOCK": block, "num_warps": warps}
 
 
 def _forward_tiling(width: int) -> dict[str, int]:
-    return tiling(width, 1024, 2048)
+    return tiling(width, 1024, 2048, 8)
 
 
 def _backward_tiling(width: int, sums_columns: bool) -> dict[str, int]:
     if sums_columns:
-        return {**tiling(width, 64, 2048), "STEPS": 4, "STAGES": 3}
+        return {**tiling(width, 64, 2048, 8), "STEPS": 4, "STAGES": 3}
     return {**_forward_tiling(width), "STEPS": 1, "STAGES": 1}
 
 
