@@ -30,8 +30,8 @@ def channel_moments(
     momentum: float,
 ) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance. The running statistics move toward them."""
-    shape = input.shape[0] if per_sample else 1, groups
-    return input.new_empty(shape, dtype=torch.float32), input.new_empty(shape, dtype=torch.float32)
+    mean = input.new_empty(size=(input.shape[0] if per_sample else 1, groups), dtype=torch.float32)
+    return mean, torch.empty_like(mean)
 
 
 @operator("channel_norm")
@@ -69,11 +69,12 @@ def channel_reduce(
 
     Those are each group's means of the normalized values' gradient, alone and times those values.
     """
+    channels = (input.shape[1],)
     return (
         None if out is None else torch.empty_like(input),
-        allocate_like(input, weight_dtype, input.shape[1:2]),
-        allocate_like(input, bias_dtype, input.shape[1:2]),
-        input.new_empty(2, *mean.shape, dtype=torch.float32) if own_statistics and mean is not None else None,
+        allocate_like(input, weight_dtype, channels),
+        allocate_like(input, bias_dtype, channels),
+        input.new_empty(size=(2, *mean.shape), dtype=torch.float32) if own_statistics and mean is not None else None,
     )
 
 
@@ -115,6 +116,8 @@ def channel_frozen_backward(
 
 def gapless(input: Tensor) -> Tensor:
     """The input with no gaps, and its channels first or last in memory."""
+    if input.is_contiguous(memory_format=torch.channels_last):
+        return input
     if input.is_contiguous() or input.stride(1) != 1:
         return input.contiguous()
     return input if input.movedim(1, -1).is_contiguous() else input.movedim(1, -1).contiguous().movedim(-1, 1)

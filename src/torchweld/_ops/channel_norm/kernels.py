@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchweld._core.kernels import load, sum_partials
 from torchweld._core.launch import Kernel, dense
-from torchweld._ops.channel_norm.walk import STAGES, Walk, coefficients, locate, or_constant, tile_at, tile_count
+from torchweld._ops.channel_norm.walk import STAGES, coefficients, locate, or_constant, tile_at, tile_count, walk_over
 from torchweld._ops.pointwise.kernels import activate
 
 
@@ -142,8 +142,8 @@ def _reduce(
     out: tl.tensor,
     input: tl.tensor,
     masked: tl.tensor,
-    sums: tl.tensor,
-    products: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.int64,
     weight: tl.tensor,
     bias: tl.tensor,
     mean: tl.tensor,
@@ -172,17 +172,19 @@ def _reduce(
             grad = tl.where(load(out + offset, mask) <= 0, 0.0, grad)
             tl.store(masked + offset, grad, mask=mask)
         total, product = total + grad, product + grad * normed
-    slot = (segment * workers + worker) * WIDTH + channel
-    tl.store(sums + slot, tl.sum(total, 0)[None, :], mask=channel < WIDTH)
-    tl.store(products + slot, tl.sum(product, 0)[None, :], mask=channel < WIDTH)
+    slot = partials + (segment * workers + worker) * WIDTH + channel
+    tl.store(slot, tl.sum(total, 0)[None, :], mask=channel < WIDTH)
+    tl.store(slot + rows * WIDTH, tl.sum(product, 0)[None, :], mask=channel < WIDTH)
 
 
 @Kernel
 def _merge_gradients(
-    sums: tl.tensor,
-    products: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.int64,
     weight: tl.tensor,
     grad_means: tl.tensor,
+    grad_bias: tl.tensor,
+    grad_weight: tl.tensor,
     count: tl.float32,
     statistics: tl.int64,
     workers: tl.int64,
@@ -191,15 +193,22 @@ def _merge_gradients(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Where a statistic is all of one channel, its sums are also the bias's and the weight's gradients."""
     statistic = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     total, product = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(0, workers * (WIDTH // GROUPS), ROWS):
         row, channel, mask = _members(first, statistic, statistics, workers, WIDTH, GROUPS, ROWS)
-        gain = or_constant(weight, channel, mask, 1.0)
-        total += load(sums + row * WIDTH + channel, mask) * gain
-        product += load(products + row * WIDTH + channel, mask) * gain
-    tl.store(grad_means + statistic, tl.sum(total, 0)[None, :] / count, mask=statistic < statistics)
-    tl.store(grad_means + statistics + statistic, tl.sum(product, 0)[None, :] / count, mask=statistic < statistics)
+        gain = 1.0 if GROUPS == WIDTH else or_constant(weight, channel, mask, 1.0)
+        total += load(partials + row * WIDTH + channel, mask) * gain
+        product += load(partials + (rows + row) * WIDTH + channel, mask) * gain
+    totals, products, real = tl.sum(total, 0)[None, :], tl.sum(product, 0)[None, :], statistic < statistics
+    if grad_bias is not None:
+        tl.store(grad_bias + statistic, totals, mask=real)
+    if grad_weight is not None:
+        tl.store(grad_weight + statistic, products, mask=real)
+    last_gain = or_constant(weight, statistic % WIDTH, real, 1.0) if GROUPS == WIDTH else 1.0
+    tl.store(grad_means + statistic, totals * last_gain / count, mask=real)
+    tl.store(grad_means + statistics + statistic, products * last_gain / count, mask=real)
 
 
 @Kernel
@@ -280,10 +289,6 @@ def _frozen_backward(
         tl.store(sums + worker * WIDTH + channel, tl.sum(total, 0)[None, :], mask=channel < WIDTH)
 
 
-def _segments(mean: Tensor | None) -> int:
-    return 1 if mean is None else mean.shape[0]
-
-
 def _as_bytes(keep: Tensor | None) -> Tensor | None:
     return None if keep is None else keep.view(torch.int8)
 
@@ -298,8 +303,8 @@ def channel_moments(
     momentum: float,
 ) -> None:
     mean, variance = outputs
-    walk = Walk(input, _segments(mean))
-    partials = mean.new_empty(walk.rows, 3, walk.width)
+    walk = walk_over(input, mean)
+    partials = mean.new_empty(size=(walk.rows, 3, walk.width))
     _measure(walk.programs, input, partials, *walk.geometry, **walk.tile)
     running = dense(running_mean), dense(running_var)
     walk.merge(_merge_moments, mean, partials, mean, variance, *running, momentum)
@@ -310,7 +315,7 @@ def channel_moments(
 
 def channel_apply(out: Tensor, input: Tensor, residual: Tensor | None, keep: Tensor | None, *arguments: Any) -> None:
     *per_channel, eps, activation, _ = arguments
-    walk = Walk(input, _segments(per_channel[2]))
+    walk = walk_over(input, per_channel[2])
     walk.sweep(
         _forward, (input, walk.alike(residual), _as_bytes(walk.alike(keep)), out), tuple(per_channel), eps, activation
     )
@@ -321,22 +326,22 @@ def channel_reduce(
 ) -> None:
     masked, grad_weight, grad_bias, grad_means = outputs
     per_channel, (eps, activation) = arguments[:4], arguments[4:6]
-    walk = Walk(input, _segments(per_channel[2]))
-    # Apart, so that neither's alignment depends on the batch size.
-    sums, products = (input.new_empty(1, walk.rows, walk.width, dtype=torch.float32) for _ in range(2))
-    walk.sweep(
-        _reduce, (walk.alike(grad_out), walk.alike(out), input, masked, sums, products), per_channel, eps, activation
-    )
-    for partials, grad in ((products, grad_weight), (sums, grad_bias)):
-        if grad is not None:
-            sum_partials(partials, grad)
+    walk = walk_over(input, per_channel[2])
+    partials = input.new_empty(size=(2, walk.rows, walk.width), dtype=torch.float32)
+    tensors = walk.alike(grad_out), walk.alike(out), input, masked, partials, walk.rows
+    walk.sweep(_reduce, tensors, per_channel, eps, activation)
+    grads = grad_bias, grad_weight
     if grad_means is not None:
-        walk.merge(_merge_gradients, per_channel[2], sums, products, dense(per_channel[0]), grad_means)
+        weight, _, mean, _ = per_channel
+        merged, grads = (grads, (None, None)) if mean.shape == (1, walk.width) else ((None, None), grads)
+        walk.merge(_merge_gradients, mean, partials, walk.rows, dense(weight), grad_means, *merged)
+    if grads[0] is not None or grads[1] is not None:
+        sum_partials(partials, *grads)
 
 
 def channel_gradient(grad_input: Tensor, grad_out: Tensor, input: Tensor, *arguments: Any) -> None:
     *per_channel, grad_means, eps, activation = arguments
-    walk = Walk(input, _segments(per_channel[2]))
+    walk = walk_over(input, per_channel[2])
     statistics = 0 if grad_means is None else grad_means.numel() // 2
     tensors = walk.alike(grad_out), input, grad_input, grad_means, statistics
     walk.sweep(_backward, tensors, tuple(per_channel), eps, activation)
@@ -346,7 +351,7 @@ def channel_frozen_backward(
     outputs: tuple[Any, ...], grad_out: Tensor, out: Tensor | None, keep: Tensor | None, *arguments: Any
 ) -> None:
     (grad_input, masked, grad_bias), (weight, variance, eps) = outputs, arguments[:3]
-    walk = Walk(grad_out if out is None else out, 1)
+    walk = walk_over(grad_out if out is None else out, None)
     sums = None if grad_bias is None else grad_out.new_empty(1, walk.rows, walk.width, dtype=torch.float32)
     _frozen_backward(
         walk.programs, walk.alike(grad_out), out, _as_bytes(walk.alike(keep)), grad_input, masked, sums,

@@ -6,9 +6,11 @@ kernel to merge in a fixed order. `stride` is the distance between channels, or 
 Passes that sum walk backwards and the others forwards, so that each starts on what the one before left in the L2 cache.
 """
 
+import functools
 import math
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -84,31 +86,35 @@ def coefficients(
 class Walk:
     """How the passes cover an input whose statistics have `segments` rows."""
 
-    def __init__(self, input: Tensor, segments: int) -> None:
-        self.input, (batch, self.width), size = input, input.shape[:2], math.prod(input.shape[2:])
-        self.channels_last = size == 1 or not input.is_contiguous()
+    def __init__(self, shape: torch.Size, strides: tuple[int, ...], device: torch.device, segments: int) -> None:
+        (batch, self.width), size = shape[:2], math.prod(shape[2:])
+        self.strides, self.elements = strides, shape.numel()
+        self.channels_last = size == 1 or (self.width > 1 and strides[1] == 1)
         samples = batch // segments
         if self.channels_last:
             samples, size, self.tile = 1, samples * size, tiling(self.width, 128, _TILE_AREA)
+            if self.width <= 4:
+                self.tile = {**self.tile, "ROWS": _TILE_AREA // 4, "BLOCK": 4}
         else:
             rows = min(max(next_power_of_2(size), 16), 256)
             self.tile = {"WIDTH": self.width, "ROWS": rows, "BLOCK": _TILE_AREA // rows, "num_warps": 4}
         lanes = segments * cdiv(self.width, self.tile["BLOCK"])
-        wanted = multiprocessors(input.device) * _PROGRAMS_PER_MULTIPROCESSOR // lanes
+        wanted = multiprocessors(device) * _PROGRAMS_PER_MULTIPROCESSOR // lanes
         self.workers = max(min(wanted, samples * cdiv(size, self.tile["ROWS"])), 1)
         self.programs, self.rows = lanes * self.workers, segments * self.workers
         self.geometry = None if self.channels_last else size, size, samples, self.workers
 
     def alike(self, tensor: Tensor | None) -> Tensor | None:
         """The tensor laid out as the input is."""
-        if tensor is None or tensor.stride() == self.input.stride():
+        if tensor is None or tensor.stride() == self.strides:
             return tensor
         return (tensor.movedim(1, -1) if self.channels_last else tensor).contiguous()
 
-    def merge(self, kernel: Kernel, statistics: Tensor, *tensors: Any) -> None:
-        count, groups = self.input.numel() / statistics.numel(), statistics.shape[1]
+    def merge(self, kernel: Kernel, mean: Tensor, *tensors: Any) -> None:
+        segments, groups = mean.shape
+        statistics = segments * groups
         kernel(
-            cdiv(statistics.numel(), 8), *tensors, count, statistics.numel(), self.workers,
+            cdiv(statistics, 8), *tensors, self.elements / statistics, statistics, self.workers,
             WIDTH=self.width, GROUPS=groups, ROWS=128, BLOCK=8,
         )  # fmt: skip
 
@@ -119,3 +125,11 @@ class Walk:
             self.programs, *tensors, *map(dense, per_channel), options[0], *self.geometry,
             ACTIVATION=options[1], GROUPS=groups, **self.tile,
         )  # fmt: skip
+
+
+_planned = functools.lru_cache(1024)(Walk)
+
+
+def walk_over(input: Tensor, mean: Tensor | None) -> Walk:
+    """For an input with no gaps."""
+    return _planned(input.shape, input.stride(), input.device, 1 if mean is None else mean.shape[0])
