@@ -7,7 +7,17 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from torchweld._accelerate import attention, blocks, channel_norms, loss, norm_blocks, norms, probe, torch_layers
+from torchweld._accelerate import (
+    attention,
+    blocks,
+    channel_norms,
+    loss,
+    norm_blocks,
+    norms,
+    pooling,
+    probe,
+    torch_layers,
+)
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._accelerate.swap import Fusion, Unfit, fusion_of, own_class, swap, unswap
 
@@ -17,6 +27,7 @@ _Rule = Callable[[Module], Fusion | None]
 _RULES: tuple[_Rule, ...] = (
     channel_norms.match,
     norms.match,
+    pooling.match,
     torch_layers.match,
     norm_blocks.match,
     blocks.match,

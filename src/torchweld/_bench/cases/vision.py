@@ -1,4 +1,4 @@
-"""Batch norm, group norm and focal loss."""
+"""Batch norm, group norm, max pooling and focal loss."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,8 @@ from torch import Tensor
 from torchweld import functional
 from torchweld._bench.benchmark import op_benchmark
 from torchweld._bench.case import Case, Drop, Inputs, Maker
+from torchweld._ops.max_pool.api import max_pool
+from torchweld._ops.max_pool.reference import Window
 
 
 def image(make: Maker, shape: tuple[int, ...], channels_last: bool) -> Tensor:
@@ -65,6 +67,14 @@ def _plain_focal(drop: Drop, inputs: Tensor, targets: Tensor) -> Tensor:
     )
 
 
+_MAX_POOL = Case(
+    "max_pool",
+    lambda make, *shape: {"input": image(make, shape, True)},
+    lambda input: max_pool(input, Window(3, 3, 2, 2, 1, 1)),
+    lambda drop, input: F.max_pool2d(input, 3, 2, 1),
+    [(2, 16, 2, 5), (1, 131, 5, 10)],
+    rowwise=True,
+)
 CASES = [
     Case("batch_norm-add-relu", _residual_inputs, _batch_norm, _plain_batch_norm, [(4, 32, 5, 6), (7, 131, 3, 2, 2)]),
     Case("batch_norm-relu", _norm_inputs, _batch_norm, _plain_batch_norm, [(4, 6, 4, 8), (3, 11, 301), (300, 20)]),
@@ -79,6 +89,7 @@ CASES = [
         20_000,
     ),
     Case("sigmoid_focal_loss", _focal_inputs, _focal, _plain_focal, [(40, 80), (101, 91)]),
+    _MAX_POOL,
 ]
 BENCHMARKS = [
     op_benchmark(
@@ -90,4 +101,8 @@ BENCHMARKS = [
         CASES[2], (32, 32, 320, 64, 64), {}, bytes=16 * 32 * 320 * 64 * 64,
     ),
     op_benchmark("focal", "summed focal loss, 1920000 x 80", CASES[3], (1_920_000, 80), {}, bytes=6 * 1_920_000 * 80),
+    op_benchmark(
+        "max-pool", "3 x 3 max pooling of stride 2, 256 x 64 x 112 x 112, channels-last",
+        _MAX_POOL, (256, 64, 112, 112), {}, bytes=256 * 64 * (4 * 112 * 112 + 6 * 56 * 56),
+    ),
 ]  # fmt: skip
