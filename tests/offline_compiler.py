@@ -129,6 +129,7 @@ def run_tables(device, dtype):
         tables = nn.EmbeddingTables([4, 9], 128, mode, device=device, dtype=dtype, hash_ids=True)
         build(tables.parameters(), precision="stochastic", in_backward=True)
         tables(torch.zeros(10, 2, dtype=torch.int64, device=device)).sum().backward()
+    tables(torch.zeros(1, 2, 16, dtype=torch.int64, device=device))
 
 
 def run_rank_stages(device, dtype):
@@ -150,6 +151,7 @@ def run_block_sparse(device, dtype):
     functional.quantize(make(8), functional.FloatFormat(stochastic=True, adapt="max"))
     functional.filter_gradient(make(8), forward=True)
     functional.concrete_gate(make(8))
+    functional.segment_layer_norm(make(32, 16), segments=2, feature_dim=0, activation="relu").sum().backward()
 
 
 def run_everything(device, dtype):

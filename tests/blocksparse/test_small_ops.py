@@ -19,7 +19,8 @@ def values(*numbers):
 
 
 @pytest.mark.parametrize(
-    ("rows", "features", "segments", "feature_dim", "activation"), [(19, 12, 3, -1, "relu"), (5, 600, 2, 0, "identity")]
+    ("rows", "features", "segments", "feature_dim", "activation"),
+    [(19, 12, 3, -1, "relu"), (70, 1200, 2, -1, "relu"), (5, 600, 2, 0, "identity"), (19, 12, 3, 0, "relu")],
 )
 def test_segment_layer_norm(rows, features, segments, feature_dim, activation):
     def ours(input, weight, bias):
@@ -33,6 +34,15 @@ def test_segment_layer_norm(rows, features, segments, feature_dim, activation):
 
     input = randn(rows, features, grad=True) + 300
     assert_agrees(ours, exact, input, randn(features, grad=True), randn(features, grad=True))
+
+
+def test_segments_too_wide_for_registers():
+    tensors = randn(2, 66000, grad=True), randn(66000, grad=True), randn(66000, grad=True)
+    assert_agrees(
+        lambda *tensors: functional.segment_layer_norm(*tensors, segments=2),
+        lambda input, *affine: F.group_norm(input, 2, *affine),
+        *tensors,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])

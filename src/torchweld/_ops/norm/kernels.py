@@ -3,6 +3,9 @@
 A program holds whole rows in registers, so each tensor is read once. A row is held as `PIECES` tiles of `BLOCK`
 columns, which fits widths such as 768 and 12,288 with no idle lanes. A row too wide for that is cut into slabs, and the
 kernel runs twice: first to measure each slab, then to apply the merged result.
+
+With `SEGMENTS`, the weight and the bias have that many rows, which the input's rows take in turn. A row's
+statistics are its mean and inverse deviation, and if they have three `PARTS`, what the mean lost in rounding.
 """
 
 import functools
@@ -54,6 +57,9 @@ def _forward(
     statistics: tl.tensor,
     PHASE: tl.constexpr,
     CENTER: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    RELU: tl.constexpr,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -88,13 +94,15 @@ def _forward(
         sums += x
 
     if PHASE == _APPLY:
-        mean = load(statistics + row * 2, live)
-        scale = load(statistics + row * 2 + 1, live)
+        mean = load(statistics + row * PARTS, live)
+        scale = load(statistics + row * PARTS + 1, live)
     else:
         count = tl.minimum(WIDTH - start, BLOCK * PIECES).to(tl.float32)
         share = 1.0 / count
         mean = tl.zeros((ROWS, 1), tl.float32)
-        if CENTER:
+        if PARTS == 3:  # A product would be fused into the subtractions, which would then miss its rounding.
+            mean = tl.div_rn(tl.sum(sums, 1)[:, None], count)
+        elif CENTER:
             mean = tl.sum(sums, 1)[:, None] * share
         errors = tl.zeros((ROWS, BLOCK), tl.float32)
         squares = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -105,7 +113,11 @@ def _forward(
         if CENTER:
             # The deviations sum to the mean's rounding error. Removing it makes a constant row normalize to zero.
             error, squared = _sum_rows(errors, squares)
-            mean += error * share
+            if PARTS == 3 and PHASE == _WHOLE:
+                remainder = error * share
+                tl.store(statistics + row * PARTS + 2, remainder, mask=live)
+            else:
+                mean += error * share
             squared = tl.maximum(squared - error * error * share, 0.0, tl.PropagateNan.ALL)
         else:
             squared = tl.sum(squares, 1)[:, None]
@@ -114,17 +126,22 @@ def _forward(
         if out.dtype.element_ty == tl.float32:
             # The approximate root is off by up to two roundings, which only fp32 would show.
             scale = tl.div_rn(1.0, tl.sqrt_rn(variance + eps))
-        tl.store(statistics + (row * SLABS + slab) * 2, mean, mask=live)
-        tl.store(statistics + (row * SLABS + slab) * 2 + 1, variance if PHASE == _MEASURE else scale, mask=live)
+        tl.store(statistics + (row * SLABS + slab) * PARTS, mean, mask=live)
+        tl.store(statistics + (row * SLABS + slab) * PARTS + 1, variance if PHASE == _MEASURE else scale, mask=live)
 
     if PHASE != _MEASURE:
         for piece in tl.static_range(PIECES):
             column = columns + piece * BLOCK
-            y = (pieces[piece] - mean) * scale
+            y = pieces[piece] - mean
+            if PARTS == 3 and PHASE == _WHOLE:
+                y -= remainder
+            y *= scale
             if weight is not None:
-                y *= _load_vector(weight, column, ROWS, WIDTH).to(tl.float32)
+                y *= _load_vector(weight + row % SEGMENTS * WIDTH, column, ROWS, WIDTH).to(tl.float32)
             if bias is not None:
-                y += _load_vector(bias, column, ROWS, WIDTH).to(tl.float32)
+                y += _load_vector(bias + row % SEGMENTS * WIDTH, column, ROWS, WIDTH).to(tl.float32)
+            if RELU:
+                y = tl.where(y <= 0, 0.0, y)
             tl.store(out + row * WIDTH + column, y, mask=live & (column < WIDTH))
 
 
@@ -172,6 +189,9 @@ def _backward(
     projections: tl.tensor,
     PHASE: tl.constexpr,
     CENTER: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    RELU: tl.constexpr,
+    PARTS: tl.constexpr,
     FROM_OUTPUT: tl.constexpr,
     SUM_INPUT_BIAS: tl.constexpr,
     SUM_WEIGHT: tl.constexpr,
@@ -189,19 +209,21 @@ def _backward(
     start = slab.to(tl.int64) * (BLOCK * PIECES)
     columns = start + tl.arange(0, BLOCK)[None, :]
 
+    segment = (worker % SEGMENTS).to(tl.int64)  # A worker keeps to one.
+
     gains: tl.tuple = ()
     if weight is not None:
         for piece in tl.static_range(PIECES):
-            gains = gains + (_load_vector(weight, columns + piece * BLOCK, ROWS, WIDTH),)
+            gains = gains + (_load_vector(weight + segment * WIDTH, columns + piece * BLOCK, ROWS, WIDTH),)
     input_bias_sums = _zero_pieces(ROWS, BLOCK, PIECES)
     weight_sums = _zero_pieces(ROWS, BLOCK, PIECES)
     bias_sums = _zero_pieces(ROWS, BLOCK, PIECES)
 
-    for first_row in tl.range(worker.to(tl.int64) * ROWS, rows, workers * ROWS, num_stages=STAGES):
-        row = first_row + tl.arange(0, ROWS)[:, None]
+    for first_row in tl.range((worker - segment) * ROWS + segment, rows, workers * ROWS, num_stages=STAGES):
+        row = first_row + tl.arange(0, ROWS)[:, None] * SEGMENTS
         live = row < rows
-        mean = load(statistics + row * 2, live)
-        scale = load(statistics + row * 2 + 1, live)
+        mean = load(statistics + row * PARTS, live)
+        scale = load(statistics + row * PARTS + 1, live)
 
         units: tl.tuple = ()
         slopes: tl.tuple = ()
@@ -220,10 +242,19 @@ def _backward(
                 if weight is not None:
                     gain = gains[piece].to(tl.float32)
                     unit = tl.where(tl.abs(gain) > 1e-30, unit / gain, 0.0)
+            elif PARTS == 3:
+                unit = (unit - mean - load(statistics + row * PARTS + 2, live)) * scale
             elif CENTER:
                 unit = (unit - mean) * scale
             else:
                 unit *= scale
+            if RELU:
+                y = unit
+                if weight is not None:
+                    y *= gains[piece].to(tl.float32)
+                if bias is not None:
+                    y += _load_vector(bias + segment * WIDTH, column, ROWS, WIDTH).to(tl.float32)
+                slope = tl.where(y <= 0, 0.0, slope)
             weight_terms = weight_terms + (slope * unit,)
             bias_terms = bias_terms + (slope,)
             if weight is not None:
@@ -300,9 +331,10 @@ def _tiling(width: int, widest: int, per_thread: int, warps: int) -> _Tiling:
 
 
 @functools.cache
-def _forward_tiling(width: int) -> dict[str, int]:
+def _forward_constants(width: int, center: bool, segments: int, relu: bool, parts: int) -> dict[str, int]:
     warps = min(max(next_power_of_2(width) // 1024, 2), 8 if width <= 16384 else 16)
-    return _tiling(width, widest=32768, per_thread=32, warps=warps)._asdict()
+    tiling = _tiling(width, widest=32768, per_thread=32, warps=warps)
+    return {"CENTER": center, "SEGMENTS": segments, "RELU": relu, "PARTS": parts, **tiling._asdict()}
 
 
 @functools.cache
@@ -318,12 +350,13 @@ def _backward_plan(width: int, bytes_per_element: int) -> tuple[dict[str, int], 
 
 
 def _merge_slabs(measured: Tensor, width: int, slab_width: int, eps: float, statistics: Tensor) -> None:
-    means, variances = measured.double().unbind(2)
+    means, variances = measured[..., :2].double().unbind(2)
     starts = torch.arange(0, width, slab_width, device=measured.device, dtype=torch.float64)
     shares = (width - starts).clamp(max=slab_width) / width
     mean = (means * shares).sum(1, keepdim=True)
     variance = ((variances + (means - mean).square()) * shares).sum(1, keepdim=True)
-    statistics.view(-1, 2).copy_(torch.cat([mean, torch.rsqrt(variance + eps)], 1))
+    parts = [mean, torch.rsqrt(variance + eps)] + [torch.zeros_like(mean)] * (statistics.shape[-1] - 2)
+    statistics.view(-1, len(parts)).copy_(torch.cat(parts, 1))
 
 
 def norm_forward(
@@ -339,6 +372,8 @@ def norm_forward(
     center: bool,
     p: float,
     *_dtypes: torch.dtype | None,
+    segments: int = 1,
+    relu: bool = False,
 ) -> None:
     out, total, statistics = outputs
     width = math.prod(input.shape[-dims:])
@@ -346,7 +381,7 @@ def norm_forward(
         statistics.zero_()
         return
     rows = input.numel() // width
-    tiling = _forward_tiling(width)
+    tiling = _forward_constants(width, center, segments, relu, statistics.shape[-1])
     slabs = tiling["SLABS"]
     programs = cdiv(rows, tiling["ROWS"]) * slabs
     arguments = (
@@ -354,10 +389,10 @@ def norm_forward(
         seed, *dropout_levels(p), out, total, rows, eps,
     )  # fmt: skip
     if slabs > 1:
-        measured = statistics.new_empty(rows, slabs, 2)
-        _forward(programs, *arguments, measured, PHASE=_MEASURE.value, CENTER=center, **tiling)
+        measured = statistics.new_empty(rows, slabs, statistics.shape[-1])
+        _forward(programs, *arguments, measured, PHASE=_MEASURE.value, **tiling)
         _merge_slabs(measured, width, tiling["BLOCK"], eps, statistics)
-    _forward(programs, *arguments, statistics, PHASE=(_APPLY if slabs > 1 else _WHOLE).value, CENTER=center, **tiling)
+    _forward(programs, *arguments, statistics, PHASE=(_APPLY if slabs > 1 else _WHOLE).value, **tiling)
 
 
 def norm_backward(
@@ -374,6 +409,8 @@ def norm_backward(
     p: float,
     saved_is_output: bool,
     *_dtypes: torch.dtype | None,
+    segments: int = 1,
+    relu: bool = False,
 ) -> None:
     grad_input, grad_input_bias, grad_residual, grad_weight, grad_bias = outputs
     width = math.prod(saved.shape[-dims:])
@@ -383,15 +420,20 @@ def norm_backward(
     streamed = grad_out.itemsize + saved.itemsize + (0 if grad_sum is None else grad_sum.itemsize)
     tiling, resident = _backward_plan(width, streamed)
     slabs = tiling["SLABS"]
-    workers = min(cdiv(rows, tiling["ROWS"]), max(multiprocessors(saved.device) * resident // slabs, 1))
+    room = max(multiprocessors(saved.device) * resident // (slabs * segments), 1)
+    teams = min(cdiv(rows, tiling["ROWS"] * segments), room)
+    workers = teams * segments
     sums = [grad for grad in (grad_input_bias, grad_weight, grad_bias) if grad is not None]
-    partials = statistics.new_empty(len(sums), workers, width) if sums else None
+    partials = statistics.new_empty(len(sums), teams, segments * width) if sums else None
     arguments = (
         *as_rows(grad_out, width), *as_rows(grad_sum, width), *as_rows(saved, width), statistics.contiguous(),
         dense(weight), dense(bias), seed, *dropout_levels(p), grad_input, grad_residual, partials, rows,
     )  # fmt: skip
     constants = {
         "CENTER": center,
+        "SEGMENTS": segments,
+        "RELU": relu,
+        "PARTS": statistics.shape[-1],
         "FROM_OUTPUT": saved_is_output,
         "SUM_INPUT_BIAS": grad_input_bias is not None,
         "SUM_WEIGHT": grad_weight is not None,

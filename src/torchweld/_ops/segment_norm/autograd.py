@@ -12,7 +12,7 @@ from torchweld._core.library import Function, dtype_of, operator, refuse_double_
 def segment_norm_forward(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, first: bool, segments: int, eps: float, relu: bool
 ) -> tuple[Tensor, Tensor]:
-    """The output, and each segment's mean, in two parts, and inverse deviation."""
+    """The output, and each segment's mean, in two parts, and inverse deviation, in the kernel's order."""
     return input.new_empty(input.shape), input.new_empty(input.shape[int(first)], segments, 3, dtype=torch.float32)
 
 

@@ -1,4 +1,7 @@
-"""The segmented layer norm's kernel. A program takes one segment of 16 samples, and passes over it twice."""
+"""The segmented layer norm's kernel for features that come first. Those that come last go to the norm's kernels.
+
+A program takes one segment of 16 samples, and passes over it twice.
+"""
 
 from typing import Any
 
@@ -10,6 +13,7 @@ from torch import Tensor
 from torchweld._core.kernels import load, sum_partials
 from torchweld._core.launch import Kernel, cdiv, dense, next_power_of_2
 from torchweld._ops.channel_norm.walk import or_constant
+from torchweld._ops.norm.kernels import norm_backward, norm_forward
 
 _SAMPLES = tl.constexpr(16)
 
@@ -18,20 +22,15 @@ _SAMPLES = tl.constexpr(16)
 def _tile(
     start: tl.tensor,
     sample: tl.tensor,
-    samples: tl.tensor,
     stride: tl.tensor,
     SEGMENTS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple:
-    """Offsets and their mask, and features and theirs. `stride` is the samples' count if features come first."""
+    """Offsets and their mask, and features and theirs. `stride` is the samples' count, with its alignment."""
     lane = start + tl.arange(0, BLOCK)[None, :]
     feature = (tl.program_id(0) % SEGMENTS).to(tl.int64) * SIZE + lane
-    if stride is None:
-        offset, live = sample * (SEGMENTS * SIZE) + feature, sample < samples
-    else:
-        offset, live = feature * stride + sample, sample < stride
-    return offset, live & (lane < SIZE), feature, lane < SIZE
+    return feature * stride + sample, (sample < stride) & (lane < SIZE), feature, lane < SIZE
 
 
 @triton.jit
@@ -69,13 +68,13 @@ def _normalize_segments(
     at, live = statistics + (sample * SEGMENTS + tl.program_id(0) % SEGMENTS) * 3, sample < samples
     if grad_out is None:
         # Sums are taken about the first tile's mean, so that a large common offset does not cancel in the variance.
-        tile = _tile(0, sample, samples, stride, SEGMENTS, SIZE, BLOCK)
+        tile = _tile(0, sample, stride, SEGMENTS, SIZE, BLOCK)
         pivot = tl.sum(load(input + tile[0], tile[1]), 1, keep_dims=True) / min(SIZE, BLOCK)
     else:
         pivot, mean, scale = load(at, live), load(at + 1, live), load(at + 2, live)
     firsts, seconds = tl.zeros((_SAMPLES, BLOCK), tl.float32), tl.zeros((_SAMPLES, BLOCK), tl.float32)
     for start in range(0, SIZE, BLOCK):
-        tile = _tile(start, sample, samples, stride, SEGMENTS, SIZE, BLOCK)
+        tile = _tile(start, sample, stride, SEGMENTS, SIZE, BLOCK)
         x = tl.where(tile[1], load(input + tile[0], tile[1]) - pivot, 0.0)
         term = x
         if grad_out is not None:
@@ -89,7 +88,7 @@ def _normalize_segments(
         tl.store(at + 1, mean, mask=live)
         tl.store(at + 2, scale, mask=live)
     for start in range(0, SIZE, BLOCK):
-        tile = _tile(start, sample, samples, stride, SEGMENTS, SIZE, BLOCK)
+        tile = _tile(start, sample, stride, SEGMENTS, SIZE, BLOCK)
         unit = (load(input + tile[0], tile[1]) - pivot - mean) * scale
         if grad_out is None:
             result = unit * or_constant(weight, tile[2], tile[3], 1.0) + or_constant(bias, tile[2], tile[3], 0.0)
@@ -103,18 +102,36 @@ def _normalize_segments(
         tl.store(out + tile[0], result, mask=tile[1])
 
 
-def _launch(out: Tensor, tensors: tuple[Any, ...], first: bool, segments: int, eps: float, relu: bool) -> None:
-    samples, size = out.shape[first], out.shape[not first] // segments
+def _launch(out: Tensor, tensors: tuple[Any, ...], segments: int, eps: float, relu: bool) -> None:
+    samples, size = out.shape[1], len(out) // segments
     _normalize_segments(
-        cdiv(samples, _SAMPLES.value) * segments, out, *map(dense, tensors), samples if first else None, eps, samples,
+        cdiv(samples, _SAMPLES.value) * segments, out, *map(dense, tensors), samples, eps, samples,
         RELU=relu, SEGMENTS=segments, SIZE=size, BLOCK=min(max(next_power_of_2(size), 16), 256), num_warps=8,
     )  # fmt: skip
 
 
+def _as_segments(tensor: Tensor, segments: int) -> Tensor:
+    return tensor.unflatten(1, (segments, -1))
+
+
 def segment_norm_forward(
-    outputs: tuple[Tensor, Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any
+    outputs: tuple[Tensor, Tensor],
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    first: bool,
+    segments: int,
+    eps: float,
+    relu: bool,
 ) -> None:
-    _launch(outputs[0], (outputs[1], None, input, weight, bias, None), *options)
+    out, statistics = outputs
+    if first:
+        _launch(out, (statistics, None, input, weight, bias, None), segments, eps, relu)
+        return
+    norm_forward(
+        (out, None, statistics), _as_segments(input, segments), None, None, weight, bias, None, 1, eps, True, 0.0,
+        segments=segments, relu=relu,
+    )  # fmt: skip
 
 
 def segment_norm_backward(
@@ -124,9 +141,19 @@ def segment_norm_backward(
     weight: Tensor | None,
     bias: Tensor | None,
     statistics: Tensor,
-    *options: Any,
+    first: bool,
+    segments: int,
+    eps: float,
+    relu: bool,
 ) -> None:
     grad_input, grad_weight, grad_bias = outputs
-    partials = input.new_empty(2, cdiv(len(statistics), _SAMPLES.value), len(grad_weight), dtype=torch.float32)
-    _launch(grad_input, (statistics, partials, input, weight, bias, grad_out), *options)
-    sum_partials(partials, grad_weight, grad_bias)
+    if first:
+        partials = input.new_empty(2, cdiv(len(statistics), _SAMPLES.value), len(grad_weight), dtype=torch.float32)
+        _launch(grad_input, (statistics, partials, input, weight, bias, grad_out), segments, eps, relu)
+        sum_partials(partials, grad_weight, grad_bias)
+        return
+    norm_backward(
+        (grad_input, None, None, grad_weight, grad_bias), _as_segments(grad_out, segments), None,
+        _as_segments(input, segments), statistics, weight, bias, None, 1, True, 0.0, False,
+        segments=segments, relu=relu,
+    )  # fmt: skip
