@@ -172,7 +172,7 @@ def test_adafactor_with_a_fixed_beta_and_an_absolute_step(backend):
         update = g / (rows * columns / rows.mean()).sqrt()
         return p - 0.03 * update / max(1, update.square().mean().sqrt())
 
-    shapes = [(140, 37), (3, 600)]
+    shapes = [(140, 37), (7, 600)]
     ours = optim.Adafactor(parameters(shapes), 0.03, beta2=0.9, relative_step=False)
     assert_follows(train(ours, STEPS), by_formula(step_one, shapes))
 

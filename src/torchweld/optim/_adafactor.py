@@ -158,5 +158,5 @@ def _average_factors(bucket: Bucket) -> tuple[list[Spread], Tensor]:
         bucket.update(_average_lines, target=name, grad="lines", scalars=["step"], sums=lengths, flags=flags)
     row_totals = _attach_line_sums(bucket, "row_var", [(b, r, 1) for b, r, _ in shapes], -2)
     widths = tuple(c for _, _, c in shapes)
-    areas, ones = tuple(r * c for _, r, c in shapes), (1,) * len(shapes)
-    return [Spread("row_var", widths, ones), Spread("col_var", areas, widths), Spread("lines", areas, ones)], row_totals
+    areas = tuple(r * c for _, r, c in shapes)
+    return [Spread("row_var", widths), Spread("col_var", areas, widths), Spread("lines", areas)], row_totals

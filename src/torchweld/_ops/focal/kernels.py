@@ -12,30 +12,61 @@ from torchweld._core.kernels import LOG2_E, load
 from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv
 from torchweld._ops.focal.reference import BACKGROUND
 
-_BLOCK = 1024
+_BLOCK = 2048
 _BACKGROUND = tl.constexpr(BACKGROUND)
 
 
 @triton.jit
-def _loss_and_slope(x: tl.tensor, truth: tl.tensor, smoothing: tl.tensor, GAMMA: tl.constexpr) -> tuple:
+def _logistic_parts(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
+    """The sigmoids of `x` and of `-x`, and `log(1 + exp(-|x|))`. Each keeps its digits when it is tiny."""
     decay = tl.exp2(tl.abs(x) * -LOG2_E)
-    upper = 1.0 / (1.0 + decay)
-    yes, no = tl.where(x < 0, decay * upper, upper), tl.where(x < 0, upper, decay * upper)
-    # log(1 + decay) is 2 atanh(z), whose series keeps the digits of a tiny loss. z is at most a third.
-    z = decay / (2.0 + decay)
-    s = z * z
-    softplus = 2.0 * z * (1 + s * (1 / 3 + s * (1 / 5 + s * (1 / 7 + s * (1 / 9 + s * (1 / 11 + s * (1 / 13)))))))
-    smoothed = truth * (1 - smoothing) + smoothing * 0.5
-    entropy = softplus + x * tl.where(x < 0, -smoothed, 1 - smoothed)
-    miss = truth * no + (1 - truth) * yes
+    base = 1.0 + decay
+    upper = 1.0 / base if PRECISE else tl.rsqrt(base * base)
+    # A minimax fit of log(1 + d) / d on [0, 1], within 3.3e-8.
+    tail = 0.191536534 + decay * (-0.137537988 + decay * (0.079204491 + decay * (-0.0300657631 + decay * 0.0053648166)))
+    ratio = 1 + decay * (-0.49999648 + decay * (0.333213226 + decay * (-0.248571633 + decay * tail)))
+    return tl.where(x < 0, decay * upper, upper), tl.where(x < 0, upper, decay * upper), decay * ratio
+
+
+@triton.jit
+def _focus(miss: tl.tensor, GAMMA: tl.constexpr) -> tuple:
+    """`miss ** GAMMA` and its derivative."""
     if GAMMA == 2:
         focus, bend = miss * miss, 2 * miss
     else:
         miss = tl.maximum(miss, 1e-37)
         focus = tl.exp2(tl.log2(miss) * GAMMA)
         bend = focus / miss * GAMMA
+    return focus, bend
+
+
+@triton.jit
+def _against_shares(
+    x: tl.tensor, truth: tl.tensor, numbers: tl.tuple, GAMMA: tl.constexpr, PRECISE: tl.constexpr
+) -> tuple:
+    """The loss and its slope, for targets between 0 and 1."""
+    positive, negative, smoothing = numbers
+    yes, no, softplus = _logistic_parts(x, PRECISE)
+    smoothed = truth * (1 - smoothing) + smoothing * 0.5
+    entropy = softplus + x * tl.where(x < 0, -smoothed, 1 - smoothed)
+    focus, bend = _focus(truth * no + (1 - truth) * yes, GAMMA)
     slope = focus * ((1 - smoothed) * yes - smoothed * no) + entropy * (bend * (yes * no)) * (1 - 2 * truth)
-    return focus * entropy, slope
+    weight = truth * positive + (1 - truth) * negative
+    return focus * entropy * weight, slope * weight
+
+
+@triton.jit
+def _against_flags(
+    x: tl.tensor, truth: tl.tensor, numbers: tl.tuple, GAMMA: tl.constexpr, PRECISE: tl.constexpr
+) -> tuple:
+    """The same for boolean targets, in half the instructions: a true one is a false one with the logit negated."""
+    positive, negative, smoothing = numbers
+    x, half = tl.where(truth, -x, x), smoothing * 0.5
+    miss, hit, softplus = _logistic_parts(x, PRECISE)
+    entropy = softplus + (tl.maximum(x, 0.0) - half * x)
+    focus = _focus(miss, GAMMA)[0]
+    slope = focus * (miss - half + GAMMA * entropy * hit)
+    return focus * entropy * tl.where(truth, positive, negative), slope * tl.where(truth, -positive, negative)
 
 
 @Kernel
@@ -63,33 +94,35 @@ def _focal(
     present = start + first < groups * GROUP
     offset, inside = start + first[:, None] + lane, present[:, None]
     x = load(inputs + offset, inside)
+    numbers = positive, negative, smoothing
+    precise: tl.constexpr = inputs.dtype.element_ty == tl.float32
     if CLASSES is None:
-        truth, counted = load(targets + offset, inside), inside
+        loss, slope = _against_shares(x, load(targets + offset, inside), numbers, GAMMA, precise)
+        counted = inside
     else:
         place = (start % CLASSES).to(tl.int32) + first
         label = tl.load(targets + start // CLASSES + place // CLASSES, mask=present, other=_BACKGROUND)
         if REAL > 0:
             label = tl.where(label < ignore_index, _BACKGROUND, label)
         tl.device_assert(((label >= _BACKGROUND) & (label < CLASSES)) | (label == ignore_index), "target out of bounds")
-        truth = ((label.to(tl.int32) - place % CLASSES)[:, None] == lane).to(tl.float32)
+        truth = (label.to(tl.int32) - place % CLASSES)[:, None] == lane
+        loss, slope = _against_flags(x, truth, numbers, GAMMA, precise)
         if REAL > 0 and REAL < CLASSES:
             counted = lane < tl.where(present & (label != ignore_index), REAL - place % CLASSES, 0)[:, None]
         else:
             counted = (present & (label != ignore_index))[:, None]
-    loss, slope = _loss_and_slope(x, truth, smoothing, GAMMA)
-    weight = truth * positive + (1 - truth) * negative
     if slopes is not None:
-        tl.store(slopes + offset, tl.where(counted, slope * weight, 0.0), mask=inside)
+        tl.store(slopes + offset, tl.where(counted, slope, 0.0), mask=inside)
     if grad_out is not None:
         if SUMMED:
             grad = tl.load(grad_out).to(tl.float32)
         else:
             grad = load(grad_out + offset, inside)
-        tl.store(out + offset, tl.where(counted, slope * weight * grad, 0.0), mask=inside)
+        tl.store(out + offset, tl.where(counted, slope * grad, 0.0), mask=inside)
     elif SUMMED:
-        tl.store(out + tl.program_id(0), tl.sum(tl.where(counted, loss * weight, 0.0)))
+        tl.store(out + tl.program_id(0), tl.sum(tl.where(counted, loss, 0.0)))
     else:
-        tl.store(out + offset, tl.where(counted, loss * weight, 0.0), mask=inside)
+        tl.store(out + offset, tl.where(counted, loss, 0.0), mask=inside)
 
 
 def _launch(

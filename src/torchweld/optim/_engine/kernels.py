@@ -94,6 +94,21 @@ def _reduce(terms: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _broadcast(spread: tl.tuple, start: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """With no mask, spans and periods are multiples of four, so four elements share their divisions."""
+    source, span, lane = spread[0], spread[1], tl.arange(0, COUNT)
+    run: tl.constexpr = 4 if mask is None else 1
+    first = tl.cast(start, span.dtype) + lane // run * run
+    if len(spread) == 2:
+        pointer = source + first // span
+    elif mask is None:
+        pointer = tl.multiple_of(source, 16) + (first // span * spread[2] + first % spread[2]) // 4 * 4 + lane % 4
+    else:
+        pointer = source + first // span * spread[2] + first % spread[2]
+    return tl.load(pointer, mask=mask).to(tl.float32)
+
+
+@triton.jit
 def _visit(
     pointers: tl.tuple,
     spread: tl.tuple,
@@ -117,9 +132,7 @@ def _visit(
     for index in tl.static_range(3, len(pointers) - ON.masked):
         state = state + (tl.load(pointers[index], mask=mask).to(tl.float32),)
     for index in tl.static_range(len(spread)):
-        source, span, period = spread[index]
-        element = tl.cast(start, span.dtype) + tl.arange(0, weight.shape[0])
-        state = state + (tl.load(source + element // span * period + element % period, mask=mask).to(tl.float32),)
+        state = state + (_broadcast(spread[index], start, mask, weight.shape[0]),)
 
     result, new_state = RULE(p, g, state, t, h, ON)
 
@@ -190,9 +203,14 @@ def _sweep(
         misaligned |= addresses[index] & 15
     sources: tl.tuple = ()
     for index in tl.static_range(len(spread)):
-        source, spans, periods = spread[index]
-        span, period = tl.load(spans + owner).to(INDEX), tl.load(periods + owner).to(INDEX)
-        sources = sources + ((address(source, owner).to(source.dtype), span, period),)
+        place, span = address(spread[index][0], owner), tl.load(spread[index][1] + owner)
+        misaligned |= span & 3
+        if len(spread[index]) == 2:
+            sources = sources + ((place.to(spread[index][0].dtype), span.to(INDEX)),)
+        else:
+            period = tl.load(spread[index][2] + owner)
+            misaligned |= period & 3 | place & 15
+            sources = sources + ((place.to(spread[index][0].dtype), span.to(INDEX), period.to(INDEX)),)
     t: tl.tuple = ()
     for index in tl.static_range(len(scalars)):
         t = t + (tl.load(address(scalars[index], owner).to(scalars[index].dtype)).to(tl.float32),)
@@ -247,7 +265,7 @@ def run(sweep: Sweep) -> Tensor | None:
     parts = target, sweep.low_bits or target, sweep.grad, *sweep.state, sweep.mask
     columns = tuple(part.addresses for part in parts if part is not None)
     spread = tuple(
-        (source.addresses, tables.integers(spans, device), tables.integers(periods, device))
+        (source.addresses, *(tables.integers(counts, device) for counts in (spans, periods) if counts))
         for source, spans, periods in sweep.spread
     )
     partials = owners.new_empty(len(owners), terms, dtype=torch.float32) if terms else None

@@ -12,6 +12,9 @@ from torchweld.optim._engine import tables
 from torchweld.optim._engine.kernels import Column, address, load_gain, treat
 from torchweld.optim._engine.rule import Flags
 
+_ROW_TILE = {"LINES": 8, "STEP": 512, "num_warps": 8}
+_COLUMN_TILE = {"LINES": 32, "STEP": 128, "num_warps": 8}
+
 
 @Kernel
 def _line_sums(
@@ -62,7 +65,7 @@ def line_sums(
 ) -> Tensor:
     device = column.device
     adjacent = all(inner == 1 for _, _, inner in shapes)
-    tile = {"LINES": 8, "STEP": 512} if adjacent else {"LINES": 32, "STEP": 128}
+    tile = _ROW_TILE if adjacent else _COLUMN_TILE
     lines = [outer * inner for outer, _, inner in shapes]
     programs = [cdiv(count, tile["LINES"]) for count in lines]
     firsts = zip(itertools.accumulate(programs, initial=0), itertools.accumulate(lines, initial=0), strict=True)
@@ -74,6 +77,6 @@ def line_sums(
     sums = torch.empty(sum(lines), dtype=torch.float32, device=device)
     _line_sums(
         sum(programs), tables.owners(programs, device), tables.integers(table, device), column.addresses,
-        unscale, clip, sums, ON=flags, SQUARE=square, ADJACENT=adjacent, **tile, num_warps=8,
+        unscale, clip, sums, ON=flags, SQUARE=square, ADJACENT=adjacent, **tile,
     )  # fmt: skip
     return sums

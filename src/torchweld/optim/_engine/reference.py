@@ -63,7 +63,8 @@ def _visit(sweep: Sweep, index: int) -> Tensor | None:
     state = [upcast(part[index]) for part in sweep.state]
     for source, spans, periods in sweep.spread:
         element = torch.arange(p.numel(), device=p.device).view(p.shape)
-        state.append(source[index].flatten()[element // spans[index] * periods[index] + element % periods[index]])
+        period = periods[index] if periods else 1
+        state.append(source[index].flatten()[element // spans[index] * period + element % period])
     t = [part[index].reshape(()).to(p.dtype) for part in sweep.scalars]
     t += [] if sweep.sums is None else sweep.sums[index].unbind()
     h = record_type(sweep.names)(*(() if sweep.numbers is None else sweep.numbers[row]))

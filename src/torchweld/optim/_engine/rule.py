@@ -74,7 +74,7 @@ class Spread(NamedTuple):
 
     column: Any
     spans: tuple[int, ...]
-    periods: tuple[int, ...]
+    periods: tuple[int, ...] = ()  # By default all 1.
 
 
 class Sweep(NamedTuple):
