@@ -65,5 +65,5 @@ if __name__ == "__main__":
             print(f"  blocks of {block:3}:", *(f"{time:7.0f}" for time in times))
         axes.set(title=title, xlabel="density, %", ylabel="µs")
         axes.set_xticks(PERCENTS, map(str, PERCENTS))
-        axes.legend()
+        axes.legend(loc="lower right")
     figure.savefig(sys.argv[1] if len(sys.argv) > 1 else "block_density.svg")

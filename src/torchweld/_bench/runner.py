@@ -55,6 +55,8 @@ def _entry(case: str, report: dict[str, Any]) -> dict[str, Any]:
     runs = benchmark.contenders(device)
     first_call = {name: timing.seconds(run) for name, run in runs.items()}
     benchmark.check(device)
+    for run in runs.values():
+        run()  # A second call may still capture a graph.
     slowest = max(timing.seconds(run, 2) for run in runs.values())
     rounds = 15 if slowest < 0.05 else 3
     times = {"wall": timing.wall_microseconds(runs, min(rounds, 7)), "kernel": timing.kernel_microseconds(runs, rounds)}

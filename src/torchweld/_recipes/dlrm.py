@@ -12,7 +12,7 @@ from torch import Tensor
 from torchweld import distributed, functional, nn, optim
 from torchweld._recipes import ranks
 from torchweld._recipes.clicks import Clicks, ClickSource, SyntheticClicks, digest
-from torchweld._recipes.recipe import InputError, Learner
+from torchweld._recipes.recipe import InputError, Learner, replayed
 
 
 class Size(NamedTuple):
@@ -105,7 +105,9 @@ def area_under_curve(scores: Tensor, labels: Tensor) -> float:
 
 
 class DlrmLearner(Learner):
-    def __init__(self, size: Size, numbers: int, tables: Sequence[int], fused: bool, device: torch.device) -> None:
+    def __init__(
+        self, size: Size, numbers: int, tables: Sequence[int], fused: bool, device: torch.device, replay: bool = False
+    ) -> None:
         torch.manual_seed(0)
         self.size, self.device, self.mixed = size, device, device.type == "cuda"
         with device:
@@ -126,6 +128,7 @@ class DlrmLearner(Learner):
             self.scaler = torch.amp.GradScaler(device.type, 1024.0, enabled=self.mixed)
             self.optimizers = [torch.optim.SGD(layers, fused=True), torch.optim.SGD(model.embeddings.parameters())]
         self.trainers = [*self.optimizers, self.scaler]
+        self._step = replayed(self._step_on, device) if replay else self._step_on
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -141,7 +144,9 @@ class DlrmLearner(Learner):
     def train_step(self, batch: Clicks, step: int) -> Tensor:
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = learning_rate(self.size, step)
-        own = batch.take(ranks.own_rows(self.size.batch))
+        return self._step(batch.take(ranks.own_rows(self.size.batch)) if ranks.count() > 1 else batch)
+
+    def _step_on(self, own: Clicks) -> Tensor:
         logits = self._logits(own, ranks.shares(self.size.batch)) if ranks.count() > 1 else self._logits(own)
         loss = ranks.weighed(F.binary_cross_entropy_with_logits(logits, own.labels), self.size.batch)
         self.scaler.scale(loss).backward()
@@ -187,7 +192,9 @@ class DlrmRecipe:
     def learner(self, fused: bool) -> Learner:
         if not fused and ranks.count() > 1:
             raise InputError("--baseline runs on one rank only: plain torch cannot shard the tables")
-        return DlrmLearner(self.size, self.source.held_out.numbers.shape[1], self.tables, fused, self.device)
+        return DlrmLearner(
+            self.size, self.source.held_out.numbers.shape[1], self.tables, fused, self.device, replay=fused
+        )
 
     def batches(self, first_step: int) -> Iterator[Clicks]:
         return self.source.batches(self.size.batch, first_step - 1, self.device)

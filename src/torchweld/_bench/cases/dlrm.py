@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchweld._bench.benchmark import OURS, Benchmark, Run
+from torchweld._bench.benchmark import CAPTURED, OURS, Benchmark, Run
 from torchweld._bench.cases.recommendation import BATCH, TABLE_ROWS, TABLES, skewed_ids
 from torchweld._recipes.clicks import Clicks
 from torchweld._recipes.dlrm import SIZES, DlrmLearner
@@ -12,15 +12,15 @@ from torchweld._recipes.dlrm import SIZES, DlrmLearner
 _STEP = 1000  # Of the schedule.
 
 
-def _problem(device: torch.device, fused: bool, shrink: int = 1) -> tuple[DlrmLearner, Clicks]:
+def _problem(device: torch.device, fused: bool, shrink: int = 1, replay: bool = False) -> tuple[DlrmLearner, Clicks]:
     rows, batch = TABLE_ROWS // shrink, BATCH // shrink
-    learner = DlrmLearner(SIZES["base"], 13, [rows] * TABLES, fused, device)
+    learner = DlrmLearner(SIZES["base"], 13, [rows] * TABLES, fused, device, replay)
     numbers, labels = torch.rand(batch, 13, device=device), torch.rand(batch, device=device).round()
     return learner, Clicks(numbers, skewed_ids(rows, batch, TABLES, device=device), labels)
 
 
 def _stepper(device: torch.device, contender: str) -> Run:
-    learner, batch = _problem(device, contender == OURS)
+    learner, batch = _problem(device, contender in (OURS, CAPTURED), replay=contender == CAPTURED)
     if contender == "compile":  # All but the lookup, whose sparse gradient does not compile.
         model: Any = learner.model
         model.dense_part = torch.compile(model.dense_part)
@@ -29,7 +29,7 @@ def _stepper(device: torch.device, contender: str) -> Run:
 
 def _contenders(device: torch.device) -> dict[str, Run]:
     torch.compiler.reset()
-    return {name: _stepper(device, name) for name in (OURS, "eager", "compile")}
+    return {name: _stepper(device, name) for name in (OURS, "eager", "compile", CAPTURED)}
 
 
 def _check(device: torch.device) -> None:

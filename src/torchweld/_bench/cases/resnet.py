@@ -10,7 +10,8 @@ from torch import Tensor
 from torchweld import optim
 from torchweld._accelerate.api import accelerate
 from torchweld._bench.accuracy import check_model_gradients
-from torchweld._bench.benchmark import OURS, Benchmark, Run
+from torchweld._bench.benchmark import CAPTURED, OURS, Benchmark, Run
+from torchweld._capture import CapturedStep
 
 
 def _problem(device: torch.device, batch: int) -> tuple[Any, Tensor, Tensor]:
@@ -52,7 +53,8 @@ def _contenders(device: torch.device) -> dict[str, Run]:
         "eager": lambda model: model,
         "compile": torch.compile,
     }
-    return {name: _stepper(device, convert) for name, convert in converters.items()}
+    runs = {name: _stepper(device, convert) for name, convert in converters.items()}
+    return runs | {CAPTURED: CapturedStep(_stepper(device, accelerate), warmup=1)}
 
 
 def _check(device: torch.device) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torchweld import optim
 from torchweld._accelerate.api import accelerate
 from torchweld._bench.accuracy import check_model_gradients
-from torchweld._bench.benchmark import OURS, Benchmark, Run, installed
+from torchweld._bench.benchmark import CAPTURED, OURS, Benchmark, Run, installed
+from torchweld._capture import CapturedStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,7 @@ class _Recipe:
     batch: tuple[int, int]
     labelled_share: float
     autocast: bool
+    captured: bool = False
 
     def inputs(self, model: Any) -> dict[str, Tensor]:
         torch.manual_seed(1)
@@ -137,7 +139,10 @@ def _benchmark(name: str, work: str, recipe: _Recipe, peers: dict[str, Callable[
         converters: dict[str, Callable[[Any], Any]]
         converters = {OURS: _accelerate, "eager": lambda model: model, "compile": _compile_by_layer}
         converters |= {peer: convert for peer, convert in peers.items() if installed(peer)}
-        return {peer: _stepper(recipe, convert, peer == OURS, device) for peer, convert in converters.items()}
+        runs = {peer: _stepper(recipe, convert, peer == OURS, device) for peer, convert in converters.items()}
+        if recipe.captured:
+            runs[CAPTURED] = CapturedStep(_stepper(recipe, _accelerate, True, device), warmup=1)
+        return runs
 
     return Benchmark(name, work, lambda device: _check(recipe, device), contenders, clock="wall")
 
@@ -145,7 +150,7 @@ def _benchmark(name: str, work: str, recipe: _Recipe, peers: dict[str, Callable[
 BENCHMARKS = [
     _benchmark(
         "step-bert", "BERT-large masked LM, 32 x 512, bf16 autocast, clipping, AdamW",
-        _Recipe(_bert, (32, 512), 0.15, autocast=True), {},
+        _Recipe(_bert, (32, 512), 0.15, autocast=True, captured=True), {},
     ),
     _benchmark(
         "step-llama", "Llama of 1.2B parameters, 4 x 2048, bf16, clipping, AdamW",
