@@ -6,18 +6,20 @@ import csv
 import gzip
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from command_support import assert_one_line_error, invoke
 from support import DEVICE
 from torch import nn
+from torch.autograd import DeviceType
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchweld
 from torchweld._profile.attribution import attribute
-from torchweld._profile.events import Call, DeviceWork
+from torchweld._profile.events import Call, DeviceWork, read_calls
 from torchweld._profile.marks import Marks
 
 
@@ -308,6 +310,20 @@ def test_only_a_gap_before_a_late_launch_is_a_wait():
     assert (totals.span, totals.busy) == (60, 33)
 
 
+def test_a_kernel_with_no_link_goes_to_the_op_of_its_launch():
+    def event(name, device, linked):
+        answers = {"name": name, "device_type": device, "linked_correlation_id": linked, "correlation_id": -1}
+        answers |= {"start_ns": 1, "end_ns": 2, "is_user_annotation": False}
+        return Mock(**{f"{method}.return_value": answer for method, answer in answers.items()})
+
+    with torch.autograd.profiler.profile(use_kineto=True) as plain:
+        torch.empty(1)
+    [op] = (recorded for recorded in plain.kineto_results.events() if recorded.name() == "aten::empty")
+    added = event("cudaLaunchKernel", DeviceType.CPU, op.correlation_id()), event("kernel", DeviceType.CUDA, 0)
+    results = Mock(events=lambda: [op, *added], experimental_event_tree=plain.kineto_results.experimental_event_tree)
+    assert [(call.name, len(call.work)) for call in read_calls(results)] == [("aten::empty", 1)]
+
+
 TRAINING = f"""
 import torch
 model = torch.nn.Linear(8, 8, device="{DEVICE}")
@@ -352,6 +368,7 @@ train(1)
         ("raise SystemExit(7)", 7, ""),
         ("1 / 0", 1, "ZeroDivisionError"),
         ("raise KeyboardInterrupt", 130, "KeyboardInterrupt"),
+        ("from signal import *\ntry: raise_signal(SIGTERM)\nfinally: raise_signal(SIGINT)", 143, ""),
         ("import signal; signal.raise_signal(signal.SIGTERM)", 143, ""),
     ],
 )

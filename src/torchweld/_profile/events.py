@@ -79,7 +79,7 @@ def read_calls(results: Any) -> list[Call]:
             continue
         on_host[event.correlation_id(), name] = event
         if _DRIVER_CALL.match(name):
-            launches[event.correlation_id()] = event.end_ns()
+            launches[event.correlation_id()] = event.end_ns(), event.linked_correlation_id()
 
     # Only the tree has strides and lists of tensors, and only the flat events have the rest.
     calls: dict[int, Call] = {}
@@ -94,9 +94,10 @@ def read_calls(results: Any) -> list[Call]:
     strays = []
     for event in on_device:
         start = event.start_ns()
-        launched = launches.get(event.correlation_id(), 0)
+        launched, launcher = launches.get(event.correlation_id(), (0, 0))
         work = DeviceWork(event.name(), start, event.end_ns(), event.device_index(), launched)
-        if call := calls.get(event.linked_correlation_id()):
+        # The driver's records come in no fixed order, and one that comes early is left with no link of its own.
+        if call := calls.get(event.linked_correlation_id() or launcher):
             call.work.append(work)
         else:
             strays.append(Call(kernel_name(work.name), launched or start, launched or start, work=[work]))

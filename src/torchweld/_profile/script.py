@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -58,23 +59,34 @@ class ScriptProfile(profile):
         self._show(self._render(self._top))
 
 
-def _exit_by_signal(number: int, _frame: object) -> None:
-    sys.exit(128 + number)
+class _Signals:
+    """`timeout` and launchers deliver a signal twice, and the second would cut the report short."""
+
+    def __init__(self) -> None:
+        self._deaf_until = 0.0
+
+    def __call__(self, number: int, _frame: object) -> None:
+        if time.monotonic() >= self._deaf_until:
+            self._deaf_until = time.monotonic() + 1
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def run_script(script: Path, source: bytes, arguments: Sequence[str], recording: profile) -> Any:
     """Returns what the script would have given to `sys.exit`."""
     main = types.ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
-    before = sys.argv, sys.path[:], sys.modules["__main__"], signal.signal(signal.SIGTERM, _exit_by_signal)
+    before = sys.argv, sys.path[:], sys.modules["__main__"]
+    handler = _Signals()
+    handlers = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
     sys.argv, sys.modules["__main__"] = [str(script), *arguments], main
     sys.path[: not sys.flags.safe_path] = [str(script.resolve().parent)]
     try:
         with recording:
             return _execute(source, main)
     finally:
-        sys.argv, sys.path[:], sys.modules["__main__"] = before[:3]
-        signal.signal(signal.SIGTERM, before[3])
+        sys.argv, sys.path[:], sys.modules["__main__"] = before
+        for number, old in handlers.items():
+            signal.signal(number, old)
 
 
 def _execute(source: bytes, main: types.ModuleType) -> Any:
