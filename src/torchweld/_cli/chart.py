@@ -1,0 +1,29 @@
+"""`torchweld chart`."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torchweld._cli.output import fail, say
+
+
+def chart(
+    report: Annotated[Path, typer.Argument(help="A file that `torchweld bench --json` wrote.")],
+    picture: Annotated[Path, typer.Argument(help="The .svg, .png or .pdf file to write.")],
+) -> None:
+    """Draw a benchmark report: every case against every peer, wins and losses."""
+    if importlib.util.find_spec("matplotlib") is None:
+        fail("charts need matplotlib: pip install matplotlib")
+    from torchweld._bench.chart import FORMATS, read_report, render
+
+    format = picture.suffix.lower().removeprefix(".")
+    if format not in FORMATS:
+        fail(f"cannot write {picture}: its name must end in one of .{', .'.join(FORMATS)}")
+    try:
+        results = read_report(report)
+        picture.write_bytes(render(results, format))
+    except (OSError, ValueError) as error:
+        fail(error)
+    say(f"Drew {len(results.comparisons)} cases in {picture}.")
