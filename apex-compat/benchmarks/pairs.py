@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._bench.cases.optimizers import _BERT_LARGE, _parameters
+from torchweld._bench.cases.optimizers import BERT_LARGE, parameters_with_gradients
 
 Run = Callable[[], Any]
 Pair = tuple[Run, Run]  # The adapter's and torchweld's. They return equal results.
@@ -30,7 +30,7 @@ class Sizes:
         return torch.randint(low, high, shape, device=self.device)
 
     def lists(self) -> tuple[list[Tensor], list[Any]]:
-        params = _parameters([(3, 5), (7,)] if self.small else _BERT_LARGE, self.device)
+        params = parameters_with_gradients([(3, 5), (7,)] if self.small else BERT_LARGE, self.device)
         return params, [param.grad for param in params]
 
 

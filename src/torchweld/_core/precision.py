@@ -36,6 +36,12 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind)
 
 
+def for_matmul(input: Tensor) -> Tensor:
+    """The input as autocast would hand it to a matrix product."""
+    dtype = autocast_dtype(input)
+    return input if dtype is None else cast(input, dtype)
+
+
 def loss_dtype(logits: Tensor) -> torch.dtype:
     """The dtype that torch gives a loss: its input's, or fp32 under autocast."""
     return logits.dtype if autocast_dtype(logits) is None else torch.float32

@@ -16,10 +16,10 @@ _WIDTH = 1024
 _BERT_LAYER = [
     *[(_WIDTH, _WIDTH), (_WIDTH,)] * 4, (4 * _WIDTH, _WIDTH), (4 * _WIDTH,), (_WIDTH, 4 * _WIDTH), *[(_WIDTH,)] * 5,
 ]  # fmt: skip
-_BERT_LARGE = [(30522, _WIDTH), (512, _WIDTH), (2, _WIDTH), *[(_WIDTH,)] * 3, *_BERT_LAYER * 24, (_WIDTH, _WIDTH)]
+BERT_LARGE = [(30522, _WIDTH), (512, _WIDTH), (2, _WIDTH), *[(_WIDTH,)] * 3, *_BERT_LAYER * 24, (_WIDTH, _WIDTH)]
 
 
-def _parameters(shapes: Sequence[tuple[int, ...]], device: torch.device) -> list[Tensor]:
+def parameters_with_gradients(shapes: Sequence[tuple[int, ...]], device: torch.device) -> list[Tensor]:
     torch.manual_seed(0)
     params = [torch.randn(shape, device=device).mul_(0.02).requires_grad_() for shape in shapes]
     for param in params:
@@ -33,11 +33,11 @@ def _benchmark(
     ours: Stepper,
     peers: Mapping[str, Stepper],
     bytes_each: int | None,
-    shapes: Sequence[tuple[int, ...]] = _BERT_LARGE,
+    shapes: Sequence[tuple[int, ...]] = BERT_LARGE,
     **fields: Any,
 ) -> Benchmark:
     def check(device: torch.device) -> None:
-        params = _parameters(shapes[:24], device)
+        params = parameters_with_gradients(shapes[:24], device)
         exact = [param.detach().double().requires_grad_() for param in params]
         for wide, param in zip(exact, params, strict=True):
             wide.grad = torch.as_tensor(param.grad).double()
@@ -48,7 +48,7 @@ def _benchmark(
 
     def contenders(device: torch.device) -> dict[str, Run]:
         steppers = {OURS: ours, **{peer: make for peer, make in peers.items() if installed(peer)}}
-        return {contender: make(_parameters(shapes, device)) for contender, make in steppers.items()}
+        return {contender: make(parameters_with_gradients(shapes, device)) for contender, make in steppers.items()}
 
     moved = bytes_each and bytes_each * sum(map(math.prod, shapes))
     return Benchmark(name, work, check, contenders, moved, **fields)

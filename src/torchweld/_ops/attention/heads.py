@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchweld._core.checks import check_float, check_placed
-from torchweld._ops.dense.steps import for_matmul
+from torchweld._core.precision import for_matmul
 
 
 def checked_heads(query: Tensor, key: Tensor, value: Tensor, batched: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,11 +9,10 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_placed
 from torchweld._core.library import distinct
-from torchweld._core.precision import autocast_dtype
+from torchweld._core.precision import autocast_dtype, for_matmul
 from torchweld._ops.block_matmul import reference
 from torchweld._ops.block_matmul.autograd import BlockProduct, BlockScores, Form
 from torchweld._ops.block_matmul.layout import BLOCK_SIZES, BlockLayout, check_blocks, check_layout
-from torchweld._ops.dense.steps import for_matmul
 
 Sizes = int | Sequence[int]
 

@@ -7,17 +7,11 @@ from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.library import distinct
-from torchweld._core.precision import autocast_dtype, cast
+from torchweld._core.precision import autocast_dtype, for_matmul
 from torchweld._core.random import draw_seed
 from torchweld._ops.dense import reference
 from torchweld._ops.dense.autograd import ActivateLinear, Linear, ProjectHeads
 from torchweld._ops.dense.shared_input import Projections
-
-
-def for_matmul(input: Tensor) -> Tensor:
-    """The input as autocast would hand it to a matrix product."""
-    dtype = autocast_dtype(input)
-    return input if dtype is None else cast(input, dtype)
 
 
 def project(

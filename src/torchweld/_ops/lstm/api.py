@@ -8,10 +8,11 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
 from torchweld._core.library import distinct
+from torchweld._core.precision import for_matmul
 from torchweld._ops.block_matmul.api import block_sparse_linear, check_same_dtype
 from torchweld._ops.block_matmul.holder import HoldsLayouts, fill_by_fan_in_
 from torchweld._ops.block_matmul.layout import BLOCK_SIZES, BlockLayout, as_flags
-from torchweld._ops.dense.steps import for_matmul, project
+from torchweld._ops.dense.steps import project
 from torchweld._ops.lstm import reference
 from torchweld._ops.lstm.autograd import Gates, Recurrence
 from torchweld._ops.pointwise.api import dropout

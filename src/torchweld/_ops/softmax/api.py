@@ -7,7 +7,7 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_broadcasts, check_float, check_probability
 from torchweld._core.random import draw_seed
 from torchweld._ops.softmax import reference
-from torchweld._ops.softmax.autograd import MaskedSoftmaxFunction
+from torchweld._ops.softmax.autograd import Softmax
 
 
 def masked_softmax(
@@ -41,7 +41,7 @@ def masked_softmax(
         check_broadcasts("mask", mask, input.shape, input.device)
     p = dropout_p if training else 0.0
     seed = draw_seed(input.device) if p > 0 else None
-    run = MaskedSoftmaxFunction.apply if use_kernels(input) else reference.masked_softmax
+    run = Softmax.apply if use_kernels(input) else reference.masked_softmax
     return run(input, mask, seed, scale * 1.0, is_causal, p)
 
 

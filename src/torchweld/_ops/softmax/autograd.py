@@ -20,7 +20,7 @@ def softmax_backward(grad_out: Tensor, probabilities: Tensor, seed: Tensor | Non
     return probabilities.new_empty(probabilities.shape)
 
 
-class MaskedSoftmaxFunction(Function):
+class Softmax(Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, mask: Tensor | None, seed: Tensor | None, scale: float, is_causal: bool, p: float
