@@ -117,9 +117,10 @@ def test_doctor_names_the_cure_for_a_missing_compiler():
 def test_bench_lists_its_cases_and_refuses_others():
     assert "layernorm-4k" in invoke("bench", "--list").output
     assert_one_line_error(invoke("bench", "layernorm-5k"), "no case is named 'layernorm-5k'")
+    assert_one_line_error(invoke("sweep", "layernorm"), "no case is named 'layernorm'; the cases are layer_norm")
     assert_one_line_error(invoke("bench", "--json", "missing/out.json"), "cannot write")
     if DEVICE.type == "cpu":
-        assert_one_line_error(invoke("bench", "adamw"), "need a GPU")
+        assert_one_line_error(invoke("bench", "adamw"), "needs a GPU")
 
 
 @pytest.mark.gpu
@@ -127,3 +128,42 @@ def test_bench_writes_its_report(tmp_path):
     assert invoke("bench", "dropout", "--json", "report.json").exit_code == 0
     entry = json.loads((tmp_path / "report.json").read_text())["cases"]["dropout"]
     assert set(entry["us"]) == {"torchweld", "eager", "compile", "floor"}
+
+
+@pytest.mark.gpu
+def test_sweep_writes_its_report(tmp_path):
+    assert invoke("sweep", "rotary", "--json", "report.json").exit_code == 0
+    times = json.loads((tmp_path / "report.json").read_text())["cases"]["rotary"]["us"]
+    assert set(times["1 x 1 x 32 x 128"]) == {"torchweld", "eager"}
+
+
+ENDLESS = """
+import sys, torch, torchweld
+layer = torchweld.nn.LayerNorm(int(sys.argv[1]), device=sys.argv[2])
+optimizer = torchweld.optim.SGD(layer.parameters())
+while True:
+    layer(torch.randn(4, int(sys.argv[1]), device=sys.argv[2])).sum().backward()
+    print("stepping")
+    optimizer.step()
+"""
+
+
+@pytest.mark.kernels
+def test_warm_ends_a_script_after_its_steps(tmp_path, monkeypatch):
+    (tmp_path / "endless.py").write_text(ENDLESS)
+    assert_one_line_error(invoke("warm", "missing.py"), "cannot read the script")
+    if DEVICE.type == "cpu":
+        assert_one_line_error(invoke("warm", "endless.py"), "needs a GPU")
+        monkeypatch.setattr("torchweld._cli.warm.require_kernels", lambda: None)
+    result = invoke("warm", "--steps", 3, "endless.py", 24, DEVICE)
+    assert (result.exit_code, result.output.count("stepping")) == (0, 3)
+
+
+@pytest.mark.gpu
+def test_a_warmed_cache_leaves_nothing_to_compile(tmp_path):
+    (tmp_path / "endless.py").write_text(ENDLESS)
+    command, cache = ("-m", "torchweld", "warm", "endless.py", 24, DEVICE), tmp_path / "cache"
+    assert "compiled kernels" in run_python(*command, TRITON_CACHE_DIR=str(cache)).stdout
+    built = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+    assert run_python(*command, TRITON_CACHE_DIR=str(cache)).returncode == 0
+    assert built == {path: path.stat().st_mtime_ns for path in cache.rglob("*")}

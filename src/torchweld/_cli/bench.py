@@ -1,6 +1,7 @@
-"""`torchweld bench`."""
+"""`torchweld bench` and `torchweld sweep`."""
 
 import json
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,16 +9,17 @@ import torch
 import typer
 from rich.table import Table
 
-from torchweld._bench import runner
+from torchweld._bench import runner, sizes
 from torchweld._bench.benchmark import OURS
 from torchweld._bench.cases import BENCHMARKS
-from torchweld._cli.output import console, fail, say
-from torchweld._core.backend import requested_backend, triton_problem
+from torchweld._cli.output import console, fail, require_kernels, say
+
+_JsonFile = Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")]
 
 
 def bench(
     cases: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", show_default="all")] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
+    json_file: _JsonFile = None,
     list_cases: Annotated[bool, typer.Option("--list", help="Show the cases and stop.")] = False,
 ) -> None:
     """Check our results, then time them beside the hardware's floor and every peer that is installed."""
@@ -25,19 +27,30 @@ def bench(
         for name, benchmark in BENCHMARKS.items():
             say(f"{name:16} {benchmark.work}")
         return
-    if unknown := [name for name in cases or [] if name not in BENCHMARKS]:
-        fail(f"no case is named {unknown[0]!r}; the cases are {', '.join(BENCHMARKS)}")
+    _run(cases, BENCHMARKS, json_file, lambda name, report: _show(name, runner.measure(name, report)))
+
+
+def sweep(
+    cases: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", show_default="all")] = None,
+    json_file: _JsonFile = None,
+) -> None:
+    """Check and time the main ops beside eager torch at odd widths, few rows and very many."""
+    _run(cases, sizes.SWEEPS, json_file, lambda name, report: _show_sizes(name, sizes.measure(name, report)))
+
+
+def _run(
+    cases: list[str] | None, known: Collection[str], json_file: Path | None, measure: Callable[[str, Any], None]
+) -> None:
+    if unknown := [name for name in cases or [] if name not in known]:
+        fail(f"no case is named {unknown[0]!r}; the cases are {', '.join(known)}")
     if json_file is not None and (json_file.is_dir() or not json_file.parent.is_dir()):
         fail(f"cannot write {json_file}: it must be a file in a folder that exists")
-    if not torch.cuda.is_available():
-        fail("benchmarks need a GPU, and torch finds none; run `torchweld doctor`")
-    if triton_problem() or requested_backend() == "torch":
-        fail("benchmarks need the kernels, and the reference path is in use; run `torchweld doctor`")
+    require_kernels()
     report, problems = runner.new_report(), []
     say(f"{report['device']}: {report['bytes_per_us'] / 1e6:.2f} TB/s, {report['flops_per_us'] / 1e6:.0f} TFLOP/s")
-    for name in cases or BENCHMARKS:
+    for name in cases or known:
         try:
-            _show(name, runner.measure(name, report))
+            measure(name, report)
         except AssertionError as error:
             problems.append(f"{name} gave a wrong result: {error}")
         except torch.OutOfMemoryError:
@@ -60,4 +73,12 @@ def _show(name: str, entry: dict[str, Any]) -> None:
         table.add_row(
             contender, *("" if figure is None else f"{figure:,}" for figure in figures), f"{time / times[OURS]:.2f}"
         )
+    console.print(table)
+
+
+def _show_sizes(name: str, entry: dict[str, Any]) -> None:
+    say(f"\n{name}")
+    table = Table(entry["axes"], "kernel µs", "eager", "eager / ours", box=None)
+    for shape, times in entry["us"].items():
+        table.add_row(shape, f"{times[OURS]:,}", f"{times['eager']:,}", f"{times['eager'] / times[OURS]:.2f}")
     console.print(table)

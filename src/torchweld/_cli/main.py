@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from torchweld._cli import bench, doctor, launch, profile, train
+from torchweld._cli import bench, chart, doctor, launch, profile, train, warm
 
 app = typer.Typer(
     help="Fused GPU kernels for training in PyTorch.",
@@ -15,7 +15,10 @@ app = typer.Typer(
 app.add_typer(train.app, name="train")
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
+app.command(context_settings={"allow_interspersed_args": False})(warm.warm)
 app.command()(bench.bench)
+app.command()(bench.sweep)
+app.command()(chart.chart)
 app.command()(doctor.doctor)
 
 

@@ -10,6 +10,13 @@ from torchweld._cli.output import fail, say
 from torchweld._profile.script import DEFAULT_STEPS, ScriptProfile, run_script
 
 
+def read_script(script: Path) -> bytes:
+    try:
+        return script.read_bytes()
+    except OSError as error:
+        fail(f"cannot read the script {script}: {error.strerror}")
+
+
 def profile(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGUMENT]...", show_default=False)],
     skip: Annotated[
@@ -30,10 +37,7 @@ def profile(
 ) -> None:
     """Run a Python script, and show where its GPU time goes and what would shorten it. Options go before SCRIPT."""
     script = Path(command[0])
-    try:
-        source = script.read_bytes()
-    except OSError as error:
-        fail(f"cannot read the script {script}: {error.strerror}")
+    source = read_script(script)
     try:
         recording = ScriptProfile(say, top, skip, steps, csv=csv, trace=trace)
     except ValueError as error:

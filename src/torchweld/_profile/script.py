@@ -6,6 +6,7 @@ import sys
 import time
 import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ class _Signals:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def run_script(script: Path, source: bytes, arguments: Sequence[str], recording: profile) -> Any:
+def run_script(script: Path, source: bytes, arguments: Sequence[str], recording: AbstractContextManager[Any]) -> Any:
     """Returns what the script would have given to `sys.exit`."""
     main = types.ModuleType("__main__")
     main.__file__ = os.path.abspath(script)
