@@ -25,7 +25,7 @@ _MARKS: dict[str, dict[str, Any]] = {
     "other": {"label": "another peer", "marker": "s", "markerfacecolor": "#bbbbbb", "markersize": 4.5},
 }
 _MARK = {"linestyle": "none", "markeredgecolor": "#222222", "markeredgewidth": 0.7, "markersize": 5.5}
-_ROWS_IN_ONE_COLUMN = 16
+_ROWS_IN_ONE_COLUMN, _MOST_TICKS = 16, 7
 # Names stay text, and one report always gives the same file.
 _STYLE: Any = {"font.size": 9, "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": OURS}
 _UNDATED: dict[str, Any] = {"svg": {"Date": None}, "png": {}, "pdf": {"CreationDate": None}}
@@ -144,7 +144,8 @@ def _columns(comparisons: list[Comparison]) -> list[list[Comparison | str]]:
 
 def _draw_scale(axes: Axes, limits: tuple[float, float], height: int) -> None:
     axes.set_xscale("log")
-    ticks = [2.0**power for power in range(math.ceil(math.log2(limits[0])), math.floor(math.log2(limits[1])) + 1)]
+    powers = range(math.ceil(math.log2(limits[0])), math.floor(math.log2(limits[1])) + 1)
+    ticks = [2.0**power for power in powers if power % math.ceil(len(powers) / _MOST_TICKS) == 0]
     axes.set_xticks(ticks, [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in ticks])
     axes.set(xlim=limits, ylim=(height - 0.4, -0.6), xlabel="the peer's time over ours")
     axes.minorticks_off()

@@ -22,8 +22,7 @@ def chart(
     if format not in FORMATS:
         fail(f"cannot write {picture}: its name must end in one of .{', .'.join(FORMATS)}")
     try:
-        results = read_report(report)
-        picture.write_bytes(render(results, format))
+        picture.write_bytes(render(read_report(report), format))
     except (OSError, ValueError) as error:
         fail(error)
-    say(f"Drew {len(results.comparisons)} cases in {picture}.")
+    say(f"Wrote {picture}.")
