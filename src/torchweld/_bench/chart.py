@@ -24,7 +24,7 @@ _MARKS: dict[str, dict[str, Any]] = {
     "liger": {"label": "Liger", "marker": "^", "markerfacecolor": "#f2c230"},
     "other": {"label": "another peer", "marker": "s", "markerfacecolor": "#bbbbbb", "markersize": 4.5},
 }
-_MARK = {"linestyle": "none", "markeredgecolor": "#222222", "markeredgewidth": 0.7, "markersize": 5.5}
+_MARK: dict[str, Any] = {"linestyle": "none", "markeredgecolor": "#222222", "markeredgewidth": 0.7, "markersize": 5.5}
 _ROWS_IN_ONE_COLUMN, _MOST_TICKS = 16, 7
 # Names stay text, and one report always gives the same file.
 _STYLE: Any = {"font.size": 9, "text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": OURS}
