@@ -1,5 +1,8 @@
 """Capturing a whole training step."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support import DEVICE, randn
@@ -51,3 +54,17 @@ def test_one_shape_too_many_is_refused_before_the_step():
     with pytest.raises(TypeError, match="hashable constants"):
         step(batch(2), {0.0})
     assert len(calls) == 1
+
+
+@pytest.mark.gpu
+def test_garbage_and_other_threads_do_not_spoil_a_capture():
+    def step(x):
+        gc.collect()
+        loader.submit(torch.cuda.Stream().synchronize).result()
+        return x + 1
+
+    with ThreadPoolExecutor(1) as loader:
+        for _ in range(2):
+            captured = torchweld.CapturedStep(lambda x: step(x) if torch.cuda.is_current_stream_capturing() else x + 1)
+            captured.itself = captured  # So that only the collector frees its graph.
+            assert [captured(torch.ones((), device=DEVICE)).item() for _ in range(3)] == [2, 2, 2]

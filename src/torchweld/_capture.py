@@ -1,6 +1,7 @@
 """Captures a whole training step in a CUDA graph."""
 
 import dataclasses
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,9 @@ class CapturedStep:
                     recording.eager_calls += 1
                     return self._run_eagerly(static_args, static_kwargs)
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, self._pool, self._stream):
+                gc.collect()  # Freeing an older graph in the middle would spoil the capture.
+                # In this mode, a data loader's thread may go on pinning memory.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                     recording.result = _detached(self._step(*static_args, **static_kwargs))
                 # Starting a capture writes the generator's state on that stream, and a replay writes it on this one.
                 torch.cuda.current_stream().wait_stream(self._stream)

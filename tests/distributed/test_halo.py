@@ -10,12 +10,20 @@ from torch.testing import assert_close
 from torchweld import nn
 from torchweld.distributed import HaloExchange, SpatialBottleneck
 
-every_method = pytest.mark.parametrize("method", ["send", "all_gather", pytest.param("peer", marks=pytest.mark.gpu)])
 
-
-@every_method
+@pytest.mark.parametrize("method", ["send", "all_gather"])
 @on_ranks()
 def test_halos_and_their_gradients(group, method):
+    check_halos(group, method)
+
+
+@pytest.mark.gpu
+@on_ranks(3, 1)  # Torch 2.11's symmetric memory hangs on groups that partly overlap.
+def test_halos_through_peer_memory(group):
+    check_halos(group, "peer")
+
+
+def check_halos(group, method):
     (rank, ranks), exchange = place(group), HaloExchange(group, method)
     for dim, halo, sizes in [
         (2, (1, 1), None),

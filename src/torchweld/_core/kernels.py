@@ -93,11 +93,11 @@ def _sum_partials(
         total += load(partials + (which * count + row) * WIDTH + column, (row < count) & (column < WIDTH))
     sums = tl.sum(total, 0)
     for index in tl.static_range(len(outs)):
-        if outs[index] is not None and which == index:
+        if which == index:
             tl.store(outs[index] + column, sums, mask=column < WIDTH)
 
 
-def sum_partials(partials: Tensor, *outs: Tensor | None) -> None:
+def sum_partials(partials: Tensor, *outs: Tensor) -> None:
     """Finishes column sums: `outs[i] = partials[i].sum(0)`. The order is fixed, so the result is repeatable."""
     _, count, width = partials.shape
     if count > 4096:  # One program per column block would leave most of the GPU idle.

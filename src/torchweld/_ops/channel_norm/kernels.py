@@ -336,7 +336,7 @@ def channel_reduce(
         merged, grads = (grads, (None, None)) if mean.shape == (1, walk.width) else ((None, None), grads)
         walk.merge(_merge_gradients, mean, partials, walk.rows, dense(weight), grad_means, *merged)
     if grads[0] is not None or grads[1] is not None:
-        sum_partials(partials, *grads)
+        sum_partials(partials, *(partials.new_empty(walk.width) if grad is None else grad for grad in grads))
 
 
 def channel_gradient(grad_input: Tensor, grad_out: Tensor, input: Tensor, *arguments: Any) -> None:
