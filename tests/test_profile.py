@@ -324,6 +324,16 @@ def test_a_kernel_with_no_link_goes_to_the_op_of_its_launch():
     assert [(call.name, len(call.work)) for call in read_calls(results)] == [("aten::empty", 1)]
 
 
+def test_calls_that_the_tree_lacks_keep_their_nesting():
+    with torch.autograd.profiler.profile(use_kineto=True) as plain:
+        torch.ones(1), torch.ones(1)
+    whole = read_calls(plain.kineto_results)
+    flat = read_calls(Mock(events=plain.kineto_results.events, experimental_event_tree=list))
+    nestings = [[(call.name, call.parent and call.parent.start) for call in calls] for calls in (whole, flat)]
+    assert nestings[0] == nestings[1]
+    assert any(call.parent for call in flat)
+
+
 TRAINING = f"""
 import torch
 model = torch.nn.Linear(8, 8, device="{DEVICE}")

@@ -95,6 +95,8 @@ class _Scopes:
     def _cost(self, call: Call) -> Cost | None:
         if TRAFFIC in call.keywords:
             return Cost(self._marks.traffic[call.keywords[TRAFFIC]]())
+        if not call.arguments:
+            return None
         return our_cost(call) if OUTPUTS in call.keywords else torch_cost(call)
 
     def _use(self, call: Call, key: Key, outer: _Use | None) -> _Use:

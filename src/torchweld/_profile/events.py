@@ -88,8 +88,16 @@ def read_calls(results: Any) -> list[Call]:
         node, parent = pending.pop()
         if node.tag == _EventType.TorchOp:
             event = on_host.get((node.correlation_id, node.name))
-            parent = calls[node.correlation_id] = _call(node, event, parent)
+            if event is None:  # It was still open when the recording ended, as the last optimizer step is.
+                parent = Call(node.name, node.start_time_ns, node.start_time_ns, parent, is_annotation=True)
+            else:
+                parent = _call(event, node.extra_fields.inputs, parent)
+            calls[node.correlation_id] = parent
         pending += [(child, parent) for child in node.children]
+
+    # After a graph launch on autograd's thread, torch leaves the rest of that thread out of the tree.
+    lost = [event for event in on_host.values() if event.correlation_id() not in calls and _is_op(event)]
+    calls |= _nested(lost)
 
     strays = []
     for event in on_device:
@@ -104,11 +112,25 @@ def read_calls(results: Any) -> list[Call]:
     return sorted([*(calls[key] for key in sorted(calls)), *strays], key=lambda call: call.start)
 
 
-def _call(node: Any, event: Any, parent: Call | None) -> Call:
-    if event is None:  # It was still open when the recording ended, as the last optimizer step is.
-        return Call(node.name, node.start_time_ns, node.start_time_ns, parent, is_annotation=True)
-    number, maker = event.sequence_nr(), event.fwd_thread_id()
-    inputs, constants = node.extra_fields.inputs, event.concrete_inputs()
+def _is_op(event: Any) -> bool:
+    """The driver's events, and the profiler's own, count in another series."""
+    return event.correlation_id() > 0 and not event.linked_correlation_id() and not _DRIVER_CALL.match(event.name())
+
+
+def _nested(events: list[Any]) -> dict[int, Call]:
+    """Calls with no arguments, each inside the one that was open on its thread."""
+    calls: dict[int, Call] = {}
+    innermost: dict[int, Call | None] = {}
+    for event in sorted(events, key=lambda event: (event.start_ns(), event.correlation_id())):
+        parent = innermost.get(event.start_thread_id())
+        while parent is not None and parent.end <= event.start_ns():
+            parent = parent.parent
+        innermost[event.start_thread_id()] = calls[event.correlation_id()] = _call(event, [], parent)
+    return calls
+
+
+def _call(event: Any, inputs: list[Any], parent: Call | None) -> Call:
+    number, maker, constants = event.sequence_nr(), event.fwd_thread_id(), event.concrete_inputs()
     constants = constants if len(constants) == len(inputs) else [None] * len(inputs)
     return Call(
         event.name(), event.start_ns(), max(event.end_ns(), event.start_ns()), parent,
