@@ -89,7 +89,7 @@ def _backward(
 def _launch(kernel: Kernel, read: Tensor, others: tuple[Tensor, Tensor], written: Tensor, *numbers: int) -> None:
     """`numbers` are the input's height and width, the output's, and the window."""
     batch, channels, height, width = written.shape
-    tile = tiling(channels, 128, _TILE_AREA)
+    tile = tiling(channels, 128, _TILE_AREA, 4)
     programs = batch * height * cdiv(width, tile["ROWS"]) * cdiv(channels, tile["BLOCK"])
     kernel(
         programs, read.contiguous(memory_format=torch.channels_last), *others, *numbers[:4], WINDOW=numbers[4:], **tile
