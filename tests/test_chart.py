@@ -74,6 +74,16 @@ def test_the_readmes_chart_is_that_of_the_recorded_run(tmp_path):
     assert texts(ROOT / "docs" / "speed.svg") == drawn, "run: torchweld chart benchmarks/h100.json docs/speed.svg"
 
 
+def test_the_order_of_keys_does_not_change_the_picture(file):
+    times = {"torchweld": 1, "eager": 2, "compile": 2}
+    pictures = []
+    for order in (list, reversed):
+        entry = {"clock": "wall", "us": dict(order(times.items()))}
+        file.write_text(report(dict.fromkeys(order("ab"), entry)), encoding="utf-8")
+        pictures.append(chart.render(chart.read_report(file), "svg"))
+    assert pictures[0] == pictures[1]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_report_saved_on_windows_reads_the_same(file, encoding):
     clean = chart.read_report(file)

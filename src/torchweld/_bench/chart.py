@@ -81,7 +81,7 @@ def _comparison(name: str, entry: Any) -> Comparison:
     if clock not in _CLOCKS:
         raise ValueError(f"the clock of case {name!r} must be 'wall' or 'kernel', got {clock!r}")
     # The floor is no program, and a name that starts with ours is another way to run ours.
-    peers = [contender for contender in times if contender != "floor" and not contender.startswith(OURS)]
+    peers = [contender for contender in sorted(times) if contender != "floor" and not contender.startswith(OURS)]
     for contender in (OURS, *peers):
         time = times.get(contender)
         if type(time) not in (int, float) or not 0 < time < math.inf:
@@ -130,7 +130,7 @@ def _kind(peer: str) -> str:
 def _columns(comparisons: list[Comparison]) -> list[list[Comparison | str]]:
     """Each clock's cases under its heading, best first. A long list is folded, and the heading repeated."""
     order = list(_CLOCKS)
-    ranked = sorted(comparisons, key=lambda comparison: (order.index(comparison.clock), -comparison.lead))
+    ranked = sorted(comparisons, key=lambda row: (order.index(row.clock), -row.lead, row.case))
     fold = len(ranked) if len(ranked) <= _ROWS_IN_ONE_COLUMN else len(ranked) // 2
     columns = []
     for part in filter(None, (ranked[:fold], ranked[fold:])):
