@@ -24,6 +24,7 @@ def pytest_configure():
     if HAS_TRITON and not HAS_GPU:
         _patch_triton_language_once_per_launch()
         _sum_as_a_tree()
+        _multiply_as_tensor_cores_do()
 
 
 def _sum_as_a_tree():
@@ -37,6 +38,26 @@ def _sum_as_a_tree():
         return reduction.to_tensor(np.sum(data, axis=axis, keepdims=reduction.keep_dims), input.dtype)
 
     interpreter.ReduceOps.sum = pairwise
+
+
+def _multiply_as_tensor_cores_do():
+    """They add 16 exact products at a time to the sum, alike all over a tile. Attention's backward counts on that.
+
+    On some CPUs, NumPy's BLAS rounds one dot product differently from place to place in the tile.
+    """
+    from triton.runtime import interpreter
+
+    blas_dot = interpreter.InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, accumulator, *options):
+        if a.data.dtype != np.float16:
+            return blas_dot(builder, a, b, accumulator, *options)
+        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), accumulator.data
+        for first in range(0, left.shape[-1], 16):
+            total = (total + left[..., first : first + 16] @ right[..., first : first + 16, :]).astype(total.dtype)
+        return interpreter.TensorHandle(total, accumulator.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def _patch_triton_language_once_per_launch():
