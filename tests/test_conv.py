@@ -47,6 +47,24 @@ def test_modules_follow_torch(name, shape, options, backend):
     torch.testing.assert_close(with_gradients(ours(input), input, *ours.parameters()), expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("channels", [1, 4, 12])
+@pytest.mark.parametrize(("stride", "padding"), [(2, 0), ((2, 4), "valid"), ([3], (0, 0)), (2, (0, 1))])
+def test_a_strided_pointwise_convolution_of_few_channels_has_the_right_gradients(channels, stride, padding):
+    input, weight = channels_last(randn(2, channels, 16, 16)).requires_grad_(), randn(4, channels, 1, 1, grad=True)
+    exact = F.conv2d(input.double(), weight.double(), None, stride, padding).float()
+    ours = functional.conv2d(input, weight, None, stride, padding)
+    results = (with_gradients(out, input, weight) for out in (ours, exact))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+    assert ours.is_contiguous() == exact.is_contiguous()
+
+
+def test_a_narrow_strided_bottleneck_has_the_right_gradients_channels_last():
+    block = nn.FrozenBottleneck(4, 3, 6, 2, stride_first=True, device=DEVICE)
+    input = randn(2, 4, 16, 16)
+    results = (with_gradients(block(layout), *block.parameters()) for layout in (channels_last(input), input))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.kernels
 def test_the_output_before_the_epilogue_is_not_kept():
     with saved_tensors() as saved:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.collectives import check_rank_sizes, place_in
+from torchweld._core.convolution import convolve
 from torchweld._core.precision import cast
 from torchweld._distributed.halo import HaloExchange
 from torchweld._ops.conv.bottleneck import FrozenBottleneck
@@ -70,5 +71,5 @@ def _convolve(conv: Any, rows: Tensor, start: int) -> Tensor:
     starved = rows.shape[2] <= reach
     if starved:  # Torch refuses to make no rows, but this rank must stay in the graph for backward's exchange.
         rows = F.pad(rows, (0, 0, 0, reach + 1))
-    out = F.conv2d(rows, conv.weight, None, conv.stride, (0, conv.padding[1]), conv.dilation, conv.groups)
+    out = convolve(rows, conv.weight, None, conv.stride, (0, conv.padding[1]), conv.dilation, conv.groups)
     return out[:, :, :0] if starved else out

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._core.convolution import convolve
 from torchweld._core.precision import upcast
 from torchweld._ops.block_matmul.layout import BlockLayout
 
@@ -61,7 +62,7 @@ def convolution(
     bias = None if bias is None else bias.to(wide.dtype)
     with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
         if output_padding is None:
-            out = (F.conv1d, F.conv2d, F.conv3d)[len(stride) - 1](wide, filters, bias, stride, padding, dilation)
+            out = convolve(wide, filters, bias, stride, padding, dilation)
         else:
             run = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(stride) - 1]
             out = run(wide, filters.transpose(0, 1), bias, stride, padding, output_padding, 1, dilation)

@@ -1,6 +1,6 @@
 """Convolution + scale + bias + residual + mask + ReLU: checks, functions and modules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_broadcasts, check_choice, check_float, check_operand
+from torchweld._core.convolution import convolve
 from torchweld._core.precision import autocast_dtype, cast
 from torchweld._ops.channel_norm.api import Activated, affine
 from torchweld._ops.channel_norm.autograd import Form, gapless
 
 _Size = int | Sequence[int]
 _ACTIVATIONS = ("identity", "relu")
-_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
 def _check_layer(dims: int, input: Tensor, weight: Tensor, groups: int) -> None:
@@ -49,7 +49,7 @@ def _convolve(
     check_operand("scale", scale, weight.shape[:1], input)
     if scale is not None and scale.requires_grad:
         raise ValueError("scale must not require a gradient: for one that learns, use channel_affine")
-    out = _CONVOLUTIONS[dims](input, weight, None, *geometry)
+    out = convolve(input, weight, None, *geometry)
     check_operand("residual", residual, out.shape, input)
     if mask is not None:
         if mask.dtype not in (torch.bool, torch.int8, torch.uint8):

@@ -8,8 +8,13 @@ from torch import Tensor
 from torchweld._core.modules import is_unobserved
 from torchweld._core.precision import cast, upcast
 from torchweld._ops.channel_norm.api import FrozenBatchNorm2d
-from torchweld._ops.conv.api import conv2d
+from torchweld._ops.conv.api import Conv2d, conv2d
 from torchweld._ops.conv.pointwise import convolve_with_port, is_pointwise, is_product
+
+
+def _pointwise(in_channels: int, out_channels: int, stride: int, place: dict[str, Any]) -> torch.nn.Conv2d:
+    """With a stride, torch's own layer can meet the fault that `_core.convolution` avoids."""
+    return (torch.nn.Conv2d if stride == 1 else Conv2d)(in_channels, out_channels, 1, stride, bias=False, **place)
 
 
 class FrozenBottleneck(torch.nn.Module):
@@ -47,7 +52,7 @@ class FrozenBottleneck(torch.nn.Module):
         super().__init__()
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         inner, strides = bottleneck_channels, (stride, 1) if stride_first else (1, stride)
-        self.conv1 = torch.nn.Conv2d(in_channels, inner, 1, strides[0], bias=False, **place)
+        self.conv1 = _pointwise(in_channels, inner, strides[0], place)
         self.bn1 = FrozenBatchNorm2d(inner, eps, activation="relu", **place)
         self.conv2 = torch.nn.Conv2d(inner, inner, 3, strides[1], dilation, dilation, groups, bias=False, **place)
         self.bn2 = FrozenBatchNorm2d(inner, eps, activation="relu", **place)
@@ -55,7 +60,7 @@ class FrozenBottleneck(torch.nn.Module):
         self.bn3 = FrozenBatchNorm2d(out_channels, eps, activation="relu", **place)
         self.downsample = None
         if stride != 1 or in_channels != out_channels:
-            shortcut = torch.nn.Conv2d(in_channels, out_channels, 1, stride, bias=False, **place)
+            shortcut = _pointwise(in_channels, out_channels, stride, place)
             self.downsample = torch.nn.Sequential(shortcut, FrozenBatchNorm2d(out_channels, eps, **place))
 
     def _check(self, input: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._core.convolution import convolve
 from torchweld._core.library import refuse_double_backward
 from torchweld.nn import FrozenBottleneck
 
@@ -47,7 +48,7 @@ class Bottleneck(FrozenBottleneck):
         if padding is None and not self.explicit_nhwc:
             return conv(input)
         geometry = conv.stride, padding or conv.padding, conv.dilation, conv.groups
-        return F.conv2d(input, self._filters(conv), None, *geometry)
+        return convolve(input, self._filters(conv), None, *geometry)
 
     def _shortcut(self, input: Tensor) -> Tensor:
         if self.downsample is None or not self.explicit_nhwc:
