@@ -1,6 +1,7 @@
 """`amp_C` and the other extensions that work on lists of tensors."""
 
 import math
+from unittest import mock
 
 import oracles
 import pytest
@@ -15,6 +16,7 @@ import distributed_lamb_cuda
 import fused_adam_cuda
 import fused_lamb_cuda
 from apex.multi_tensor_apply import multi_tensor_applier as apply
+from torchweld.optim._engine import sorter
 
 BETAS, EPS = (0.8, 0.95), 1e-3
 
@@ -76,6 +78,21 @@ def test_lists_like_the_last_ones_may_have_moved_or_changed_their_layout(backend
         assert_same(outs, [2 * first, 2 * second.float()])
     with pytest.raises(RuntimeError, match="must be dense"):
         amp_C.multi_tensor_scale(0, flag(), [[first, second.to_sparse()], outs], 2.0)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("compiled", [False, True])
+def test_clipping_in_place_sorts_its_lists_only_once(compiled):
+    def clip(grads):
+        norm, _ = apply(amp_C.multi_tensor_l2norm, flag(), [grads], False)
+        apply(amp_C.multi_tensor_scale, flag(), [grads, grads], 1 / norm)
+
+    run = torch.compile(clip, backend="eager") if compiled else clip
+    first, second = ([randn(7), randn(2, 9)] for _ in range(2))
+    run(first)
+    with mock.patch.object(sorter, "sort_into_buckets", side_effect=AssertionError):
+        run(second)
+    assert torch.cat([grad.flatten() for grad in second]).norm().item() == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

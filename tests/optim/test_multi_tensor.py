@@ -1,6 +1,8 @@
 """The multi-tensor primitives, gradient clipping and the weight average."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from support import DEVICE, assert_same, randn
 
 from torchweld import optim
 from torchweld.optim import multi_tensor
+from torchweld.optim._engine import sorter
+from torchweld.optim._lists import checked_buckets
 
 
 def mixed():
@@ -79,6 +83,7 @@ def test_flatten_and_unflatten(backend, poison):
         (lambda out: multi_tensor.copy_(out, [randn(3), randn(3).long()]), TypeError, r"tensors\[1\] must be float"),
         (lambda out: multi_tensor.copy_(out, [randn(3), randn(3).to_sparse()]), TypeError, "must be dense"),
         (lambda out: multi_tensor.copy_([out[0], out[1][:1].expand(3)], [randn(3)] * 2), ValueError, "overlap"),
+        (lambda out: multi_tensor.copy_(out, [randn(3), None]), TypeError, r"tensors\[1\] must be a [Tt]ensor"),
         (lambda out: multi_tensor.norm(out, 1), ValueError, "ord"),
         (lambda out: multi_tensor.unflatten(randn(5), out), ValueError, "flat must have shape"),
         (lambda out: multi_tensor.flatten([]), ValueError, "empty"),
@@ -86,9 +91,54 @@ def test_flatten_and_unflatten(backend, poison):
 )
 def test_bad_lists_are_refused_before_any_write(call, error, message):
     out = [torch.zeros(3, device=DEVICE) for _ in range(2)]
+    multi_tensor.scale(out, 2.0, out=out)  # Good lists of the same sizes, which are remembered.
     with pytest.raises(error, match=message):
         call(out)
     assert not any(tensor.any() for tensor in out)
+
+
+def test_lists_like_the_last_ones_may_have_moved_or_changed_their_layout(backend, poison):
+    first, memory = randn(3), randn(6, 4)
+    moved = [memory[:3], memory[3:], memory.view(-1)[1:13].view(3, 4)]
+    changed = [memory[::2], memory[:3].view(4, 3).t(), torch._neg_view(memory[:3]), memory[:3].half()]
+    for second in [*moved, *(tensor for other in changed for tensor in (other, moved[0]))]:
+        out = [randn(3), randn(3, 4)]
+        multi_tensor.scale([first, second], 2.0, out=out)
+        assert_same(out, [2 * first, 2 * second.float()])
+
+
+@pytest.mark.kernels
+def test_lists_like_the_last_ones_are_not_sorted_again_also_in_place():
+    steps = [[randn(7), randn(2, 9)] for _ in range(3)]
+    multi_tensor.scale(steps[0], multi_tensor.norm(steps[0]), out=steps[0])
+    with mock.patch.object(sorter, "sort_into_buckets", side_effect=AssertionError):
+        for tensors in steps[1:]:
+            multi_tensor.scale(tensors, 1 / multi_tensor.norm(tensors), out=tensors)
+            assert torch.cat([tensor.flatten() for tensor in tensors]).norm().item() == pytest.approx(1)
+
+
+@pytest.mark.kernels
+def test_threads_share_no_buckets():
+    tensors = [randn(5)]
+    with ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(checked_buckets, tensors=tensors).result()
+    assert checked_buckets(tensors=tensors)[0] is checked_buckets(tensors=tensors)[0] is not theirs[0]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_clipping_step_after_step_equals_torch(compiled, backend):
+    ours, theirs = parameters(), parameters()
+
+    def clip(max_norm):
+        return optim.clip_grad_norm_(ours, max_norm), multi_tensor.norm([param.grad for param in ours])
+
+    for step, max_norm in enumerate([0.5, 1e6, 0.25, 0.25]):
+        give_gradients(ours, step)
+        give_gradients(theirs, step)
+        before, after = (torch.compile(clip, backend="eager") if compiled else clip)(max_norm)
+        torch.testing.assert_close(before, torch.nn.utils.clip_grad_norm_(theirs, max_norm))
+        torch.testing.assert_close(after, before.clamp(max=max_norm))
+        torch.testing.assert_close(*([param.grad for param in params] for params in (ours, theirs)))
 
 
 @pytest.mark.parametrize("norm_type", [2, math.inf, "inf", 1.0])

@@ -1,8 +1,6 @@
 """Runs rules of torchweld's multi-tensor engine on lists of tensors, which is how Apex's callers give them."""
 
-import collections
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,17 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import requested_backend
-from torchweld._core.versions import layout_guard
 from torchweld.optim._engine import tables
-from torchweld.optim._engine.bucket import Bucket, Controls, Member, sort_into_buckets
+from torchweld.optim._engine.bucket import Bucket, Controls
 from torchweld.optim._engine.rule import NO_FLAGS, Flags, Rule
 from torchweld.optim._engine.settings import Number
+from torchweld.optim._engine.sorter import Columns, Sorter
 
 Tensors = Sequence[Tensor]
 TensorLists = Sequence[Tensors]
 
-_MOST_REMEMBERED = 256
+_SORTER = Sorter()
 
 
 def named(tensor_lists: TensorLists, names: str, optional: str = "") -> dict[str, Tensors]:
@@ -43,52 +40,12 @@ def _paired(name: str, slot: int, tensor: Tensor, target: Tensor) -> Tensor:
     return tensor if tensor.shape == target.shape else tensor.view(target.shape)
 
 
-def _addresses(tensors: Tensors) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
-
-
-class _Sorting:
-    """Lists sorted into buckets. That takes longer than the kernels, so it is kept for lists of the same layouts."""
-
-    def __init__(self, columns: Mapping[str, Tensors], flags: Flags) -> None:
-        members = []
-        for slot, target in enumerate(columns["target"]):
-            tensors = {name: _paired(name, slot, column[slot], target) for name, column in columns.items()}
-            members.append(Member(slot, tensors, flags=flags))
-        self.buckets = sort_into_buckets(members)
-        # Only buckets on the kernels hold addresses alone. A graph's tables are filled when it runs.
-        plain = all(bucket.on_kernels and bucket.sharding is None for bucket in self.buckets)
-        self.is_reusable = plain and not tables.capturing()
-        if self.is_reusable:
-            self.fits = layout_guard(list(itertools.chain.from_iterable(columns.values())))
-            self._addresses = {name: _addresses(column) for name, column in columns.items()}
-
-    def point_at(self, columns: Mapping[str, Tensors]) -> None:
-        for name, column in columns.items() if self.is_reusable else ():
-            if (addresses := _addresses(column)) != self._addresses[name]:
-                for bucket in self.buckets:
-                    bucket.attach(name, [column[slot] for slot in bucket.slots], same_sizes=True)
-                self._addresses[name] = addresses
-
-
-_REMEMBERED: collections.OrderedDict[Any, _Sorting] = collections.OrderedDict()
-
-
-def _sorted(columns: Mapping[str, Tensors], flags: Flags) -> _Sorting:
+def _all_paired(columns: Columns) -> Columns:
     targets = columns["target"]
-    if not targets or tables.capturing():
-        return _Sorting(columns, flags)
-    place = torch.cuda.current_stream(targets[0].device) if targets[0].is_cuda else None
-    kinds = tuple((name, column[0].dtype) for name, column in columns.items())
-    key = kinds, tuple(map(Tensor.numel, targets)), flags, place, requested_backend()
-    sorting = _REMEMBERED.pop(key, None)
-    if sorting is None or not sorting.fits(*itertools.chain.from_iterable(columns.values())):
-        sorting = _Sorting(columns, flags)
-    if sorting.is_reusable:
-        _REMEMBERED[key] = sorting
-        if len(_REMEMBERED) > _MOST_REMEMBERED:
-            _REMEMBERED.popitem(last=False)
-    return sorting
+    return {
+        name: [_paired(name, slot, tensor, targets[slot]) for slot, tensor in enumerate(column)]
+        for name, column in columns.items()
+    }
 
 
 def _table(numbers: Sequence[Number], device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -108,9 +65,10 @@ class Lists:
         skip: Nothing is read or written if this one-element tensor is not zero.
     """
 
+    @torch._disable_dynamo
     def __init__(
         self,
-        columns: Mapping[str, Tensors],
+        columns: Columns,
         numbers: Mapping[str, Number],
         flags: Flags = NO_FLAGS,
         skip: Tensor | None = None,
@@ -120,8 +78,7 @@ class Lists:
         if any(len(column) != self.count for column in columns.values()):
             raise ValueError(f"the lists must be equally long, got lengths {[len(part) for part in columns.values()]}")
         with torch.no_grad():
-            self._sorting = _sorted(self._columns, flags)
-        self._buckets = self._sorting.buckets
+            self._sorting = _SORTER.sort(self._columns, lambda: _all_paired(self._columns), flags)
         table = functools.cache(functools.partial(_table, list(numbers.values())))
         self._controls = Controls(tuple(numbers), table, skip=None if skip is None else skip.reshape(()))
 
@@ -134,7 +91,7 @@ class Lists:
             if len(per_tensor) < self.count:
                 raise ValueError(f"there must be a value for each of the {self.count} tensors, got {len(per_tensor)}")
             per_tensor = per_tensor.to(bucket.device, bucket.dtype).contiguous()
-            if len(self._buckets) > 1:
+            if len(bucket.slots) < self.count:
                 per_tensor = per_tensor[tables.integers(bucket.slots, bucket.device)]
         return {"state": self._present(state), "sums": per_tensor}
 
@@ -142,22 +99,23 @@ class Lists:
         for name in self._present(names):
             torch.autograd.graph.increment_version(self._columns[name])
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def update(self, rule: Rule, state: Sequence[str] = (), per_tensor: Tensor | None = None) -> None:
         """Names in `state` that have no list are left out. `per_tensor` is `[tensors, count]`, and the rule's `t`."""
-        self._sorting.point_at(self._columns)
-        for bucket in self._buckets:
+        for bucket in self._sorting.buckets_at(self._columns):
             bucket.update(rule, **self._prepare(bucket, state, per_tensor))
         self._mark_written(["target", "copy"])
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def measure(self, rule: Rule, state: Sequence[str] = (), terms: int = 1, largest: bool = False) -> Tensor:
         """`[tensors, terms]`, in the lists' order."""
-        self._sorting.point_at(self._columns)
-        parts = [bucket.measure(rule, terms, largest, **self._prepare(bucket, state, None)) for bucket in self._buckets]
+        buckets = self._sorting.buckets_at(self._columns)
+        parts = [bucket.measure(rule, terms, largest, **self._prepare(bucket, state, None)) for bucket in buckets]
         self._mark_written(["copy"] if "copy" in state else [])
         if len(parts) < 2:
             return parts[0] if parts else torch.zeros(0, terms)
-        device, slots = parts[0].device, [slot for bucket in self._buckets for slot in bucket.slots]
+        device, slots = parts[0].device, [slot for bucket in buckets for slot in bucket.slots]
         order = tables.integers(sorted(range(len(slots)), key=slots.__getitem__), device)
         return torch.cat([part.to(device) for part in parts])[order]

@@ -5,7 +5,6 @@ digits that 16-bit targets lack. The hyperparameters are a parameter group in Ap
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from apex._lists import Lists, Tensors
 from torchweld.optim._adam import beta_numbers
 from torchweld.optim._engine.rule import Flags, Rule, absolute_gradient
 from torchweld.optim._engine.settings import Group, Number
+from torchweld.optim._engine.sorter import Columns
 
-Columns = Mapping[str, Tensors]
 _STATE = ("exp_avg", "exp_avg_sq", "copy")
 _ANY_RATIO = {"min_trust_ratio": 0.0, "max_trust_ratio": math.inf}
 

@@ -10,6 +10,7 @@ from torchweld._core.sharding import placed_like
 from torchweld.optim._lists import checked_buckets, scale_buckets, total_norm
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_float, check_placed
-from torchweld.optim._engine.bucket import Bucket, Controls, Member, sort_into_buckets, total
+from torchweld.optim._engine.bucket import Bucket, Controls, total
 from torchweld.optim._engine.rule import absolute_gradient, square_gradient, take_gradient
+from torchweld.optim._engine.sorter import Columns, Sorter
 from torchweld.optim._engine.tables import integers
+
+# Apart, since only lists that are written are checked for overlap.
+_READING, _WRITING = Sorter(), Sorter()
 
 
 def _combine(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return h.a * g + h.b * state[0], ()
 
 
-def checked_buckets(out: Sequence[Tensor] | None = None, **inputs: Sequence[Tensor]) -> list[Bucket]:
-    """The first input is the column "grad", and the second "other"."""
-    lists = inputs if out is None else {**inputs, "out": out}
-    first, *others = inputs.values()
+def _check_layouts(lists: Columns) -> None:
+    first = next(iter(lists.values()))
     for name, tensors in lists.items():
-        if len(tensors) != len(first):
-            raise ValueError(f"{name} must hold {len(first)} tensors, got {len(tensors)}")
         for index, tensor in enumerate(tensors):
             if not (isinstance(tensor, Tensor) and tensor.is_complex()):
                 check_float(f"{name}[{index}]", tensor)
@@ -31,14 +31,29 @@ def checked_buckets(out: Sequence[Tensor] | None = None, **inputs: Sequence[Tens
                 raise TypeError(f"{name}[{index}] must be dense, got {tensor.layout}")
             if tensors is not first:
                 check_placed(f"{name}[{index}]", tensor, first[index].shape, first[index].device)
-    for index, tensor in enumerate(out or ()):
+    for index, tensor in enumerate(lists.get("out", ())):
         if not tensor.is_contiguous() and any(
             size > 1 and not tensor.stride(axis) for axis, size in enumerate(tensor.shape)
         ):
             raise ValueError(f"out[{index}] must not overlap itself, as an expanded tensor does")
-    rows = zip(first if out is None else out, first, *others, strict=True)
-    names = ("target", "grad", "other")
-    return sort_into_buckets(Member(slot, dict(zip(names, row, strict=False))) for slot, row in enumerate(rows))
+
+
+def checked_buckets(out: Sequence[Tensor] | None = None, **inputs: Sequence[Tensor]) -> list[Bucket]:
+    """The first input is the column "grad", and the second "other". The buckets hold until the next call."""
+    lists = {name: list(tensors) for name, tensors in (inputs if out is None else {**inputs, "out": out}).items()}
+    first, *others = (lists[name] for name in inputs)
+    for name, tensors in lists.items():
+        if len(tensors) != len(first):
+            raise ValueError(f"{name} must hold {len(first)} tensors, got {len(tensors)}")
+    columns = dict(zip(("target", "grad", "other"), (lists.get("out", first), first, *others), strict=False))
+
+    def pair() -> Columns:
+        _check_layouts(lists)
+        return columns
+
+    if not all(issubclass(kind, Tensor) for tensors in lists.values() for kind in set(map(type, tensors))):
+        _check_layouts(lists)  # It names the culprit, which the sorter could not.
+    return (_READING if out is None else _WRITING).sort(columns, pair).buckets_at(columns)
 
 
 def _scalar(value: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -69,6 +84,7 @@ def total_norm(buckets: Sequence[Bucket], ord: float) -> Tensor:
     return result.sqrt() if ord == 2 else result
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def scale(tensors: Sequence[Tensor], factor: float | Tensor, *, out: Sequence[Tensor] | None = None) -> list[Tensor]:
     """`out[i] = factor * tensors[i]`. Without `out`, the results are new tensors."""
@@ -77,12 +93,14 @@ def scale(tensors: Sequence[Tensor], factor: float | Tensor, *, out: Sequence[Te
     return out
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def copy_(out: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """`out[i] = tensors[i]`, across dtypes."""
     scale_buckets(checked_buckets(out, tensors=tensors), out, None)
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def axpby(
     a: float | Tensor,
@@ -106,12 +124,14 @@ def axpby(
     return list(out)
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def norm(tensors: Sequence[Tensor], ord: float = 2) -> Tensor:
     """The L2 norm of all the elements together, or with `ord=math.inf` their largest magnitude."""
     return total_norm(checked_buckets(tensors=tensors), ord)
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def norms(tensors: Sequence[Tensor], ord: float = 2) -> Tensor:
     """The `norm` of each tensor, as one vector on the first tensor's device."""
@@ -131,6 +151,7 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
     return norm(tensors, math.inf).isfinite()
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def flatten(tensors: Sequence[Tensor], *, dtype: torch.dtype | None = None) -> Tensor:
     """A new vector of all the elements, each tensor's in row-major order, in `dtype` or the first tensor's."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchweld.optim._engine.bucket import Member, sort_into_buckets
 from torchweld.optim._engine.rule import Flags
+from torchweld.optim._engine.sorter import Sorter
+
+_SORTER = Sorter()
 
 
 class Masks:
@@ -42,13 +44,11 @@ def _keep(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any
     return p, ()
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def zero_masked_(tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
-    members = (
-        Member(slot, {"target": tensor, "grad": tensor, "mask": mask}, flags=Flags(masked=True))
-        for slot, (tensor, mask) in enumerate(zip(tensors, masks, strict=True))
-    )
-    for bucket in sort_into_buckets(members):
+    columns = {"target": tensors, "grad": tensors, "mask": masks}
+    for bucket in _SORTER.sort(columns, lambda: columns, Flags(masked=True)).buckets_at(columns):
         bucket.update(_keep)
     torch.autograd.graph.increment_version(tensors)
 
