@@ -1,0 +1,75 @@
+"""Makes Triton's interpreter round as a GPU does, and spares it work that changes no result."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from triton.runtime import interpreter
+
+
+def apply():
+    _sum_as_a_tree()
+    _multiply_as_tensor_cores_do()
+    _patch_triton_language_once_per_launch()
+    _skip_unread_overflow_checks()
+    _remember_numpy_dtypes()
+
+
+def _sum_as_a_tree():
+    """A GPU sums a tile pairwise. NumPy does so only along an axis that is adjacent in memory."""
+
+    def pairwise(reduction, input):
+        data, axis = input.handle.data, reduction.axis
+        if axis is not None:
+            data = np.moveaxis(np.moveaxis(data, axis, -1).copy(), -1, axis)
+        return reduction.to_tensor(np.sum(data, axis=axis, keepdims=reduction.keep_dims), input.dtype)
+
+    interpreter.ReduceOps.sum = pairwise
+
+
+def _multiply_as_tensor_cores_do():
+    """They add 16 exact products at a time to the sum, alike all over a tile. Attention's backward counts on that.
+
+    On some CPUs, NumPy's BLAS rounds one dot product differently from place to place in the tile.
+    """
+    blas_dot = interpreter.InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, accumulator, *options):
+        if a.data.dtype != np.float16:
+            return blas_dot(builder, a, b, accumulator, *options)
+        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), accumulator.data
+        for first in range(0, left.shape[-1], 16):
+            total = (total + left[..., first : first + 16] @ right[..., first : first + 16, :]).astype(total.dtype)
+        return interpreter.TensorHandle(total, accumulator.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
+def _patch_triton_language_once_per_launch():
+    """The interpreter patches `triton.language` again on every call of a device function, which is most of its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        family = function.__module__ if function.__module__.startswith("triton") else "ours"
+        if family not in patched:
+            patched[family] = patch(function)
+        return patched[family]
+
+    def launch_afresh(*arguments, **constants):
+        patched.clear()
+        return launch(*arguments, **constants)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _skip_unread_overflow_checks():
+    """It repeats each integer operation in 64 bits, for an assertion that only its debug mode makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _remember_numpy_dtypes():
+    """It builds the whole table for each lookup. Pointer and block types have no hash."""
+    look_up = interpreter._get_np_dtype
+    remembered = functools.cache(look_up)
+    interpreter._get_np_dtype = lambda dtype: (remembered if dtype.__hash__ else look_up)(dtype)
