@@ -42,7 +42,7 @@ class Column:
         self.sizes = list(map(Tensor.numel, tensors)) if sizes is None else sizes
         # Viewed as the tensors' dtype, the table tells the kernel what its addresses point to.
         dtype = torch.int8 if tensors[0].dtype == torch.bool else tensors[0].dtype
-        self.addresses = tables.integers(list(map(Tensor.data_ptr, tensors)), self.device).view(dtype)
+        self.addresses = tables.integers(tables.addresses_of(tensors), self.device).view(dtype)
 
     @functools.cached_property
     def chunks(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,13 +10,9 @@ from torch import Tensor
 from torchweld._core.sharding import local
 from torchweld._core.versions import layout_guard
 from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.tables import capturing
+from torchweld.optim._engine.tables import addresses_of, capturing
 
 State = dict[Any, dict[str, Any]]
-
-
-def _addresses(tensors: Sequence[Any]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
 
 
 def _values(state: State) -> list[Any]:
@@ -62,7 +58,7 @@ class Plan:
         kept = self._local_state(state)
         self._buckets, self._params, self._structure = buckets, params, structure
         self._same_layouts = layout_guard(shards + grads)
-        self._addresses, self._grad_addresses = _addresses(shards + kept), _addresses(grads)
+        self._addresses, self._grad_addresses = addresses_of(shards + kept), addresses_of(grads)
         self._plain = all(map(operator.is_, shards, params)) and len(kept) == len(_values(state))
         return buckets
 
@@ -72,9 +68,9 @@ class Plan:
         """Whether the buckets are still right. It points them at gradients that have only moved."""
         if structure != self._structure or capturing() or not all(map(operator.is_, params, self._params)):
             return False
-        if not self._same_layouts(*shards, *grads) or _addresses(shards + kept) != self._addresses:
+        if not self._same_layouts(*shards, *grads) or addresses_of(shards + kept) != self._addresses:
             return False
-        if (grad_addresses := _addresses(grads)) != self._grad_addresses:
+        if (grad_addresses := addresses_of(grads)) != self._grad_addresses:
             for bucket in self._buckets:
                 bucket.attach("grad", list(map(grads.__getitem__, bucket.slots)), same_sizes=True)
             self._grad_addresses = grad_addresses

@@ -14,16 +14,12 @@ from torchweld._core.sharding import is_sharded
 from torchweld._core.versions import layout_guard
 from torchweld.optim._engine.bucket import Bucket, Controls, Member, sort_into_buckets
 from torchweld.optim._engine.rule import NO_FLAGS, Flags
-from torchweld.optim._engine.tables import capturing
+from torchweld.optim._engine.tables import addresses_of, capturing
 
 # Equally long lists, named as a bucket's columns are. "target" comes first.
 Columns = Mapping[str, Sequence[Tensor]]
 
 _MOST_REMEMBERED = 256
-
-
-def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
 
 
 class Sorting:
@@ -42,7 +38,7 @@ class Sorting:
         watched = columns if self.is_reusable else {}
         # A guard never passes tensors among which one comes twice, as in work in place. So each list has its own.
         self._guards = {name: layout_guard(column) for name, column in watched.items()}
-        self._addresses = {name: _addresses(column) for name, column in watched.items()}
+        self._addresses = {name: addresses_of(column) for name, column in watched.items()}
 
     def fits(self, columns: Columns) -> bool:
         return all(guard(*columns[name]) for name, guard in self._guards.items())
@@ -51,7 +47,7 @@ class Sorting:
         """The buckets, pointed at these lists and with no controls. They hold until the next call."""
         for name in self._guards:
             # Popped, so that an interrupt leaves no list that is taken for attached.
-            if (addresses := _addresses(columns[name])) != self._addresses.pop(name, None):
+            if (addresses := addresses_of(columns[name])) != self._addresses.pop(name, None):
                 for bucket in self._buckets:
                     bucket.attach(name, list(map(columns[name].__getitem__, bucket.slots)), same_sizes=True)
             self._addresses[name] = addresses

@@ -15,6 +15,10 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     source = torch.from_numpy(values)
     if device.type == "cpu":
