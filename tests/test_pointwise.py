@@ -112,3 +112,16 @@ def test_one_tensor_given_twice_compiles():
     x = randn(3, 8, grad=True)
     outs = [function(x) for function in (twice, torch.compile(twice, fullgraph=True, backend="aot_eager"))]
     torch.testing.assert_close(*([out, *torch.autograd.grad(out.square().sum(), x)] for out in outs))
+
+
+@pytest.mark.kernels
+def test_the_slope_of_the_sigmoid_is_no_less_accurate_than_torchs():
+    """A deep network multiplies one slope for each layer, so any excess adds up."""
+    input = randn(64, 1024, grad=True)
+
+    def slope(sigmoid, input):
+        return torch.autograd.grad(sigmoid(input).sum(), input)[0]
+
+    exact = slope(torch.sigmoid, input.double())
+    ours = slope(lambda input: functional.bias_activation(input, None, "sigmoid"), input)
+    assert (ours - exact).norm() <= (slope(torch.sigmoid, input) - exact).norm()

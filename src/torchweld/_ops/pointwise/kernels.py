@@ -21,7 +21,9 @@ def _logistic(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
     decay = tl.exp2(tl.abs(x) * -LOG2_E)
     base = 1.0 + decay
     upper = 1.0 / base if PRECISE else tl.rsqrt(base * base)
-    return tl.where(x < 0, decay * upper, upper), decay * upper * upper
+    lower = decay * upper
+    # `lower` is at most a half, so this damps its rounding error, where `lower * upper` would double it.
+    return tl.where(x < 0, lower, upper), lower - lower * lower
 
 
 @triton.jit
