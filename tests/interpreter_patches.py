@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+from triton.language import core
 from triton.runtime import interpreter
 
 
@@ -13,6 +14,7 @@ def apply():
     _patch_triton_language_once_per_launch()
     _skip_unread_overflow_checks()
     _remember_numpy_dtypes()
+    _remember_tile_types()
 
 
 def _sum_as_a_tree():
@@ -73,3 +75,23 @@ def _remember_numpy_dtypes():
     look_up = interpreter._get_np_dtype
     remembered = functools.cache(look_up)
     interpreter._get_np_dtype = lambda dtype: (remembered if dtype.__hash__ else look_up)(dtype)
+
+
+def _remember_tile_types():
+    """Each operation checks, names and wraps its result's shape anew, although a kernel has only a few."""
+    make_type, make_tensor, types, tensors = core.block_type.__init__, core.tensor.__init__, {}, {}
+
+    def init_type(block, element, shape):
+        key = (element.name, *shape)
+        if key not in types:
+            make_type(block, element, shape)
+            types[key] = vars(block).copy()
+        vars(block).update(types[key])
+
+    def init_tensor(tensor, handle, type):
+        if type.name not in tensors:
+            make_tensor(tensor, None, type)
+            tensors[type.name] = vars(tensor).copy()
+        vars(tensor).update(tensors[type.name], handle=handle)
+
+    core.block_type.__init__, core.tensor.__init__ = init_type, init_tensor
