@@ -39,6 +39,20 @@ def test_class_ids_with_background_ignored_rows_and_smoothing(reduction, backend
     torch.testing.assert_close(with_gradient(loss, logits), with_gradient(expected, logits))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("classes", [1, 2, 3, 7, 12, 250, 2051])
+def test_rows_that_start_anywhere_keep_their_own_labels(classes, poison):
+    rows = 4100 // classes + 1
+    labels = torch.randint(-2, classes, (rows,), device=DEVICE)
+    labels[::3], labels[1::5] = -2, classes - 1
+    labels[labels == -2] = ignored = classes + 5  # As a column, it would fall in the next row.
+    logits = randn(rows, classes, grad=True)
+    dense = (labels[:, None] == torch.arange(classes, device=DEVICE)).double()
+    expected = functional.sigmoid_focal_loss(logits.double(), dense).float() * (labels != ignored)[:, None]
+    loss = functional.sigmoid_focal_loss(logits, labels, ignore_index=ignored)
+    torch.testing.assert_close(with_gradient(loss, logits), with_gradient(expected, logits))
+
+
 @pytest.mark.parametrize("gamma", [0.5, 2])
 def test_extreme_logits_keep_their_digits(gamma, backend):
     logits = torch.tensor([-500.0, -20.0, 20.0, 500.0], device=DEVICE, requires_grad=True)

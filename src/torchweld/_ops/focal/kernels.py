@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.checks import check_cpu_indices
-from torchweld._core.kernels import LOG2_E, load
+from torchweld._core.kernels import LOG2_E
 from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv
+from torchweld._ops.focal.labels import flags
 from torchweld._ops.focal.reference import BACKGROUND
 
 _BLOCK = 2048
-_BACKGROUND = tl.constexpr(BACKGROUND)
 
 
 @triton.jit
@@ -69,6 +69,24 @@ def _against_flags(
     return focus * entropy * tl.where(truth, positive, negative), slope * tl.where(truth, -positive, negative)
 
 
+@triton.jit
+def _read(pointer: tl.tensor, inside: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    """A mask that can change at any element forbids wide loads, so a `whole` block goes without. None keeps it."""
+    if whole is not None and whole:
+        values = tl.load(pointer)
+    else:
+        values = tl.load(pointer, mask=inside, other=0.0)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _write(pointer: tl.tensor, values: tl.tensor, inside: tl.tensor, whole: tl.tensor) -> None:
+    if whole is not None and whole:
+        tl.store(pointer, values)
+    else:
+        tl.store(pointer, values, mask=inside)
+
+
 @Kernel
 def _focal(
     inputs: tl.tensor,
@@ -80,49 +98,43 @@ def _focal(
     negative: tl.float32,
     smoothing: tl.float32,
     ignore_index: tl.int64,
-    groups: tl.int64,
+    elements: tl.int64,
     GAMMA: tl.constexpr,
     CLASSES: tl.constexpr,
     REAL: tl.constexpr,
-    GROUP: tl.constexpr,
     SUMMED: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0).to(tl.int64) * BLOCK
-    # `GROUP` divides the width, so a group's elements share a label and one wide load.
-    first, lane = tl.arange(0, BLOCK // GROUP) * GROUP, tl.arange(0, GROUP)[None, :]
-    present = start + first < groups * GROUP
-    offset, inside = start + first[:, None] + lane, present[:, None]
-    x = load(inputs + offset, inside)
+    start, first = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK // GROUP)[:, None] * GROUP
+    place, size = first + tl.arange(0, GROUP)[None, :], tl.minimum(elements - start, BLOCK).to(tl.int32)
+    offset = start + place
+    if CLASSES is not None and CLASSES % GROUP == 0:
+        inside, whole = first < size, None
+    else:
+        inside, whole = place < size, size == BLOCK
+    x = _read(inputs + offset, inside, whole)
+    if SUMMED and grad_out is not None:
+        grad = tl.load(grad_out).to(tl.float32)
+        positive, negative = positive * grad, negative * grad
     numbers = positive, negative, smoothing
     precise: tl.constexpr = inputs.dtype.element_ty == tl.float32
     if CLASSES is None:
-        loss, slope = _against_shares(x, load(targets + offset, inside), numbers, GAMMA, precise)
+        loss, slope = _against_shares(x, _read(targets + offset, inside, whole), numbers, GAMMA, precise)
         counted = inside
     else:
-        place = (start % CLASSES).to(tl.int32) + first
-        label = tl.load(targets + start // CLASSES + place // CLASSES, mask=present, other=_BACKGROUND)
-        if REAL > 0:
-            label = tl.where(label < ignore_index, _BACKGROUND, label)
-        tl.device_assert(((label >= _BACKGROUND) & (label < CLASSES)) | (label == ignore_index), "target out of bounds")
-        truth = (label.to(tl.int32) - place % CLASSES)[:, None] == lane
+        truth, counted = flags(targets, ignore_index, (start, first, size), CLASSES, REAL, GROUP)
         loss, slope = _against_flags(x, truth, numbers, GAMMA, precise)
-        if REAL > 0 and REAL < CLASSES:
-            counted = lane < tl.where(present & (label != ignore_index), REAL - place % CLASSES, 0)[:, None]
-        else:
-            counted = (present & (label != ignore_index))[:, None]
     if slopes is not None:
-        tl.store(slopes + offset, tl.where(counted, slope, 0.0), mask=inside)
+        _write(slopes + offset, tl.where(counted, slope, 0.0), inside, whole)
     if grad_out is not None:
-        if SUMMED:
-            grad = tl.load(grad_out).to(tl.float32)
-        else:
-            grad = load(grad_out + offset, inside)
-        tl.store(out + offset, tl.where(counted, slope * grad, 0.0), mask=inside)
+        if not SUMMED:
+            slope *= _read(grad_out + offset, inside, whole)
+        _write(out + offset, tl.where(counted, slope, 0.0), inside, whole)
     elif SUMMED:
         tl.store(out + tl.program_id(0), tl.sum(tl.where(counted, loss, 0.0)))
     else:
-        tl.store(out + offset, tl.where(counted, loss, 0.0), mask=inside)
+        _write(out + offset, tl.where(counted, loss, 0.0), inside, whole)
 
 
 def _launch(
@@ -130,13 +142,12 @@ def _launch(
     *options: Any,
 ) -> None:  # fmt: skip
     alpha, gamma, smoothing, ignore_index, real_classes = options
-    width = inputs.shape[-1] if inputs.dim() else 1
-    group = 8 if width % 8 == 0 else 4 if width % 4 == 0 else 1
-    classes = None if targets.is_floating_point() else width
+    classes = None if targets.is_floating_point() else inputs.shape[-1]
+    checks = WITH_ASSERTS if grad_out is None else {}  # Labels index nothing, so only forward need report them.
     _focal(
         cdiv(inputs.numel(), _BLOCK), inputs.contiguous(), targets.contiguous(), grad_out, out, slopes,
-        *((alpha, 1 - alpha) if alpha >= 0 else (1.0, 1.0)), smoothing, ignore_index, inputs.numel() // group,
-        GAMMA=gamma, CLASSES=classes, REAL=real_classes, GROUP=group, SUMMED=summed, BLOCK=_BLOCK, **WITH_ASSERTS,
+        *((alpha, 1 - alpha) if alpha >= 0 else (1.0, 1.0)), smoothing, ignore_index, inputs.numel(),
+        GAMMA=gamma, CLASSES=classes, REAL=real_classes, SUMMED=summed, GROUP=8, BLOCK=_BLOCK, **checks,
     )  # fmt: skip
 
 
