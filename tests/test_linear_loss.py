@@ -3,15 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, HALF, maker, randn, run_python
+from support import DEVICE, DTYPES, HALF, maker, randn, run_python, saved_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchweld import functional, nn
-from torchweld._bench.accuracy import check_case
+from torchweld._bench.accuracy import check_case, check_error
 from torchweld._bench.cases import CASES
 from torchweld._ops.linear_loss import reference
 
 CLASSES = 301
+FEW_ROWS = (1, 4)
+few_rows_too = pytest.mark.parametrize("rows", [(3, 7), FEW_ROWS])
 
 
 @pytest.fixture(autouse=True)
@@ -19,10 +21,10 @@ def _several_chunks(monkeypatch):
     monkeypatch.setattr(reference, "LOGIT_BYTES", 16 * CLASSES * 2)
 
 
-def problem(dtype=torch.float32):
-    target = torch.randint(CLASSES, (3, 7), device=DEVICE)
+def problem(dtype=torch.float32, rows=(3, 7)):
+    target = torch.randint(CLASSES, rows, device=DEVICE)
     target[:, ::2] = -100
-    tensors = randn(3, 7, 8, dtype=dtype), 0.5 * randn(CLASSES, 8, dtype=dtype), randn(CLASSES, dtype=dtype)
+    tensors = randn(*rows, 8, dtype=dtype), 0.5 * randn(CLASSES, 8, dtype=dtype), randn(CLASSES, dtype=dtype)
     return [tensor.requires_grad_() for tensor in tensors], target
 
 
@@ -49,14 +51,32 @@ def test_every_option_equals_the_unfused_loss(reduction, options, backend, poiso
 
 
 @pytest.mark.parametrize("trained", [0, 1, 2])
-def test_any_one_tensor_may_need_a_gradient(trained, backend, poison):
-    tensors, target = problem()
+@few_rows_too
+def test_any_one_tensor_may_need_a_gradient(trained, rows, backend, poison):
+    tensors, target = problem(rows=rows)
     tensors = [tensor.detach().requires_grad_(index == trained) for index, tensor in enumerate(tensors)]
     torch.testing.assert_close(results(ours, tensors, target), results(unfused, tensors, target))
 
 
-def test_every_label_ignored(backend, poison):
-    tensors, target = problem()
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_with_few_rows_nothing_of_the_weights_size_waits_for_backward(dtype, poison):
+    tensors, target = problem(dtype, FEW_ROWS)
+    options = {"label_smoothing": 0.2, "softcap": 3.0, "out_dtype": torch.float32}
+    with saved_tensors() as saved:
+        loss = ours(*tensors, target, **options)
+    assert max(tensor.numel() for tensor in saved) < tensors[1].numel()
+    wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    plain, exact = (results(unfused, each, target, **options)[1:] for each in (tensors, wide))
+    for keep in (True, False):
+        grads = torch.autograd.grad(loss, tensors, torch.full_like(loss, 0.3), retain_graph=keep)
+        for name, *three in zip(("input", "weight", "bias"), grads, plain, exact, strict=True):
+            check_error(name, *three)
+
+
+@few_rows_too
+def test_every_label_ignored(rows, backend, poison):
+    tensors, target = problem(rows=rows)
     loss, *grads = results(ours, tensors, torch.full_like(target, -100))
     assert loss.isnan()
     assert not any(grad.any() for grad in grads)
@@ -70,8 +90,9 @@ def test_16_bit_weight_gradients_are_summed_in_fp32_over_many_chunks(rows, class
 
 
 @pytest.mark.kernels
-def test_fp16_keeps_small_gradients_until_the_loss_scale_arrives():
-    (input, matrix, bias), target = problem(torch.float16)
+@few_rows_too
+def test_fp16_keeps_small_gradients_until_the_loss_scale_arrives(rows):
+    (input, matrix, bias), target = problem(torch.float16, rows)
     input = (input.detach() * 1e-4).requires_grad_()
     wide = matrix.detach().double().requires_grad_()
     (ours(input, matrix, bias, target, out_dtype=torch.float32) * 2.0**14).backward()

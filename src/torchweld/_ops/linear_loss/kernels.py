@@ -8,7 +8,7 @@ from torch import Tensor
 from torchweld._core.kernels import load
 from torchweld._core.launch import Kernel, cdiv
 from torchweld._ops.dense.products import add_product_, product
-from torchweld._ops.linear_loss.reference import chunk_rows
+from torchweld._ops.linear_loss.reference import chunk_rows, padded_classes
 from torchweld._ops.loss.kernels import cross_entropy_forward, cross_entropy_in_place
 from torchweld._ops.pointwise.autograd import column_sums
 
@@ -75,14 +75,14 @@ class _WeightSum:
 
 
 def _aligned(linear_weight: Tensor, linear_bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The layer in `dtype`, with zero classes added up to a multiple of 8, without which cuBLAS is far slower."""
-    extra = -len(linear_weight) % 8
+    """The layer in `dtype`, with zero classes added up to `padded_classes`."""
+    extra = padded_classes(len(linear_weight)) - len(linear_weight)
     matrix = F.pad(linear_weight.to(dtype), (0, 0, 0, extra)) if extra else linear_weight.to(dtype)
     return matrix, None if linear_bias is None else F.pad(linear_bias.to(dtype), (0, extra))
 
 
 def linear_cross_entropy(
-    outputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+    outputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None],
     input: Tensor,
     linear_weight: Tensor,
     linear_bias: Tensor | None,
@@ -93,10 +93,11 @@ def linear_cross_entropy(
     _input_dtype: torch.dtype | None,
     _weight_dtype: torch.dtype | None,
     _bias_dtype: torch.dtype | None,
+    _logits_dtype: torch.dtype | None,
     ignore_index: int,
     *options: float,
 ) -> None:
-    losses, grad_input, grad_weight, grad_bias = outputs
+    losses, grad_input, grad_weight, grad_bias, grad_logits = outputs
     grads = [grad for grad in outputs[1:] if grad is not None]
     if len(input) == 0:
         for grad in grads:
@@ -105,7 +106,9 @@ def linear_cross_entropy(
     classes = len(linear_weight)
     matrix, bias = _aligned(linear_weight, linear_bias, dtype)
     step = chunk_rows(len(input), len(matrix), dtype.itemsize, 0 if grad_weight is None else 4 * matrix.numel())
-    buffer = matrix.new_empty(step, len(matrix))
+    buffer = (
+        grad_logits if grad_logits is not None and grad_logits.dtype == dtype else matrix.new_empty(step, len(matrix))
+    )
     undo = None
     if grad_losses is not None and dtype == torch.float16:
         largest = grad_losses.abs().max() * (1 if weight is None else weight.abs().max())
@@ -138,6 +141,8 @@ def linear_cross_entropy(
             weight_sum.add(padded[:, :classes], features)
         if grad_bias is not None:
             bias_sum += column_sums(padded, torch.float32)
+        if grad_logits is not None and undo is not None:
+            scale(grad_logits, padded, undo)
 
     del buffer, padded, logits
     if weight_sum is not None:

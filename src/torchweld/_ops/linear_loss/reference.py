@@ -12,6 +12,11 @@ from torchweld._ops.loss.reference import cross_entropy
 LOGIT_BYTES = 400 * 2**20
 
 
+def padded_classes(classes: int) -> int:
+    """A multiple of 8, without which cuBLAS is far slower."""
+    return (classes + 7) // 8 * 8
+
+
 def chunk_rows(rows: int, classes: int, itemsize: int, sum_bytes: int = 0) -> int:
     """As many rows as fit in `LOGIT_BYTES`, in a multiple that suits the matrix products.
 
