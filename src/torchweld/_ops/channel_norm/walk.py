@@ -20,6 +20,7 @@ from torchweld._ops.pointwise.kernels import tiling
 
 _TILE_AREA = 2048
 _PROGRAMS_PER_MULTIPROCESSOR = 4
+_MERGED = 8  # The most statistics for one program to merge.
 STAGES = tl.constexpr(3)  # Each worker fetches two tiles ahead, so these few keep memory busy.
 
 
@@ -90,19 +91,26 @@ class Walk:
         (batch, self.width), size = shape[:2], math.prod(shape[2:])
         self.strides, self.elements = strides, shape.numel()
         self.channels_last = size == 1 or (self.width > 1 and strides[1] == 1)
-        samples = batch // segments
+        samples, available = batch // segments, multiprocessors(device)
+        programs = available * _PROGRAMS_PER_MULTIPROCESSOR
         if self.channels_last:
             samples, size, self.tile = 1, samples * size, tiling(self.width, 128, _TILE_AREA)
             if self.width <= 4:
                 self.tile = {**self.tile, "ROWS": _TILE_AREA // 4, "BLOCK": 4}
         else:
-            rows = min(max(next_power_of_2(size), 16), 256)
-            self.tile = {"WIDTH": self.width, "ROWS": rows, "BLOCK": _TILE_AREA // rows, "num_warps": 4}
+            rows, area = min(max(next_power_of_2(size), 16), 256), _TILE_AREA
+            if size % 16:
+                # Each element then has an address of its own, which takes registers and time, so a thread takes fewer.
+                # A few small planes are cut finer still, to spread over the GPU.
+                area = min(4 * next_power_of_2(max(self.width, rows, 64)), _TILE_AREA // 2)
+                programs *= 2
+            self.tile = {"WIDTH": self.width, "ROWS": rows, "BLOCK": area // rows, "num_warps": 4}
         lanes = segments * cdiv(self.width, self.tile["BLOCK"])
-        wanted = multiprocessors(device) * _PROGRAMS_PER_MULTIPROCESSOR // lanes
-        self.workers = max(min(wanted, samples * cdiv(size, self.tile["ROWS"])), 1)
+        self.workers = max(min(programs // lanes, samples * cdiv(size, self.tile["ROWS"])), 1)
         self.programs, self.rows = lanes * self.workers, segments * self.workers
         self.geometry = None if self.channels_last else size, size, samples, self.workers
+        # Few channels have many workers each, whose partial sums would keep a few merging programs waiting.
+        self.merged_channels = min(next_power_of_2(cdiv(self.width, 2 * available)), _MERGED)
 
     def alike(self, tensor: Tensor | None) -> Tensor | None:
         """The tensor laid out as the input is."""
@@ -113,9 +121,10 @@ class Walk:
     def merge(self, kernel: Kernel, mean: Tensor, *tensors: Any) -> None:
         segments, groups = mean.shape
         statistics = segments * groups
+        block = self.merged_channels if (segments, groups) == (1, self.width) else _MERGED
         kernel(
-            cdiv(statistics, 8), *tensors, self.elements / statistics, statistics, self.workers,
-            WIDTH=self.width, GROUPS=groups, ROWS=128, BLOCK=8,
+            cdiv(statistics, block), *tensors, self.elements / statistics, statistics, self.workers,
+            WIDTH=self.width, GROUPS=groups, ROWS=128, BLOCK=block,
         )  # fmt: skip
 
     def sweep(self, kernel: Kernel, tensors: tuple[Any, ...], per_channel: tuple[Any, ...], *options: Any) -> None:
