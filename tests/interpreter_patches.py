@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
-from triton.language import core
+from triton.language import core, semantic
 from triton.runtime import interpreter
 
 
@@ -15,6 +15,7 @@ def apply():
     _skip_unread_overflow_checks()
     _remember_numpy_dtypes()
     _remember_tile_types()
+    _remember_operand_types()
 
 
 def _sum_as_a_tree():
@@ -95,3 +96,32 @@ def _remember_tile_types():
         vars(tensor).update(tensors[type.name], handle=handle)
 
     core.block_type.__init__, core.tensor.__init__ = init_type, init_tensor
+
+
+def _remember_operand_types():
+    """It works out each operation's promotion and broadcast anew. They depend only on the types, and on constants."""
+    unify, seen = semantic.TritonSemantic.binary_op_type_checking_impl, {}
+
+    def kind(operand):
+        return operand.type.name if isinstance(operand, core.tensor) else (type(operand), repr(operand))
+
+    def conform(rules, operand, like):
+        if not isinstance(operand, core.tensor):
+            return like
+        if operand.dtype.name != like.dtype.name:
+            operand = rules.cast(operand, like.dtype)
+        if operand.type.name == like.type.name:
+            return operand
+        spread = np.broadcast_to(operand.handle.data, like.handle.data.shape)
+        return core.tensor(interpreter.TensorHandle(spread, operand.handle.dtype), like.type)
+
+    def unify_as_before(rules, left, right, *flags, **named):
+        key = (kind(left), kind(right), *flags, *named.items())
+        if key in seen:
+            return conform(rules, left, seen[key][0]), conform(rules, right, seen[key][1])
+        if len(seen) > 4096:  # A loop's counter is a new constant on each turn.
+            seen.clear()
+        seen[key] = unify(rules, left, right, *flags, **named)
+        return seen[key]
+
+    semantic.TritonSemantic.binary_op_type_checking_impl = unify_as_before
