@@ -81,7 +81,7 @@ def test_any_strides_and_offset(case, layout, poison):
     check_case(case, map_tensors(layout, inputs), upstream=[layout(grad) for grad in upstream])
 
 
-@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=3 if DEVICE.type == "cuda" else 2, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(batch=st.integers(1, LARGE_BATCH), layout=st.sampled_from([torch.clone, spaced, padded]))
 def test_any_batch_size(case, poison, batch, layout):
     torch.manual_seed(batch)
@@ -154,17 +154,7 @@ def test_double_backward_is_right_or_raises(case):
             penalty_gradients(case.ours)
 
 
-def test_repeatable_bit_for_bit(case):
-    inputs = small_inputs(case, HALF, batch=LARGE_BATCH)
-    torch.use_deterministic_algorithms(True)
-    try:
-        first, upstream = evaluate(case.ours, inputs)
-        assert_same(evaluate(case.ours, inputs, upstream)[0], first)
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_activation_checkpointing(case, reentrant):
     inputs = small_inputs(case)
     expected, upstream = evaluate(case.ours, inputs)

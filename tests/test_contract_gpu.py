@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import capture, maker, no_sync
+from support import assert_same, capture, maker, no_sync
 
 from torchweld._bench.accuracy import check_case, evaluate
 from torchweld._bench.case import Maker, as_tuple, leaves, map_tensors
@@ -34,6 +34,17 @@ def stepper(case, inputs):
 @every_case
 def test_more_rows_than_a_grid_axis_holds(case):
     check_case(case, inputs_of(case, case.many_rows))
+
+
+@every_case
+def test_repeatable_bit_for_bit(case):
+    inputs = inputs_of(case, 41)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, upstream = evaluate(case.ours, inputs)
+        assert_same(evaluate(case.ours, inputs, upstream)[0], first)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @every_case

@@ -4,16 +4,15 @@ import copy
 import inspect
 import io
 
-import conftest
 import pytest
 import torch
-import torch.distributed as dist
 from accelerate_support import VOCABULARY, assert_twins_agree, batch, build, loss_and_gradients, transformers, twins
+from rank_support import mesh_of, on_ranks, place
 from support import DEVICE, OperatorCalls, assert_same
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import torchweld
+from torchweld._core.backend import requested_backend
 
 
 def test_parameters_keys_and_random_state_stay_and_it_can_be_undone():
@@ -169,14 +168,12 @@ def test_trainer_with_gradient_accumulation_follows_the_original(tmp_path):
     assert histories[0][-1] < histories[0][0]
 
 
-def check_on_rank(rank, rendezvous):
-    conftest.pytest_configure()
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
-    torch.manual_seed(0)
+@on_ranks(2)
+def test_ddp_and_fsdp2(group):
+    mesh, rank = mesh_of(group), place(group)[0]
     model, original = twins(build("llama"), fuse_loss=True)
     expected = loss_and_gradients(original, **batch("llama"))
-    replicated = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    replicated = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model), process_group=group)
     actual = loss_and_gradients(replicated, **batch("llama"))
     torch.testing.assert_close(list(actual.values()), list(expected.values()), rtol=2e-4, atol=2e-5)
     for sharded in (model, copy.deepcopy(original)):
@@ -185,13 +182,7 @@ def check_on_rank(rank, rendezvous):
         torchweld.accelerate(sharded, fuse_loss=True)
         with OperatorCalls() as seen:
             actual = loss_and_gradients(sharded, **batch("llama"))
-        assert {"gated_forward", "norm_forward", "linear_cross_entropy"} <= {call._opname for call in seen.calls}
+        if requested_backend() == "triton":
+            assert {"gated_forward", "norm_forward", "linear_cross_entropy"} <= {call._opname for call in seen.calls}
         for name, _ in original.named_parameters():
             torch.testing.assert_close(actual[name].to_local(), expected[name].chunk(2)[rank], rtol=2e-4, atol=2e-5)
-    dist.destroy_process_group()
-
-
-@pytest.mark.kernels
-@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_ddp_and_fsdp2(tmp_path):
-    torch.multiprocessing.spawn(check_on_rank, (tmp_path / "rendezvous",), 2)

@@ -1,5 +1,6 @@
 """Our ops and optimizers under DDP and FSDP2, with uneven and empty shards, against the same model on one rank."""
 
+import pytest
 import torch
 from optimizer_support import OPTIMIZERS
 from rank_support import mesh_of, on_ranks, place, uneven, whole
@@ -10,6 +11,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 from torchweld import functional, nn, optim, sparsity
+from torchweld._core.backend import forcing_reference
 
 
 def model():
@@ -28,6 +30,9 @@ def train(network, optimizer, steps):
     return [whole(tensor) for tensor in (*norms, *network.parameters(), *ema.averages)]
 
 
+by_reference = forcing_reference()(train)
+
+
 @on_ranks(2)
 def test_every_optimizer_steps_fsdp2_shards(group):
     for name, make in OPTIMIZERS.items():
@@ -35,8 +40,7 @@ def test_every_optimizer_steps_fsdp2_shards(group):
         # The first weight is split by columns, the others by rows: 7 unevenly, and 1 with an empty shard.
         fully_shard(sharded, mesh=mesh_of(group), shard_placement_fn=lambda param: Shard(int(param.shape == (7, 6))))
         twins = [(network, make(network.parameters(), max_grad_norm=0.5)) for network in (sharded, plain)]
-        actual, expected = (train(*twin, range(2)) for twin in twins)
-        assert_close(actual, expected, msg=lambda text, name=name: f"{name}: {text}")
+        assert_close(train(*twins[0], range(2)), by_reference(*twins[1], range(2)), msg=f"{name}: {{}}".format)
         optimizer = twins[0][1]
         for param in sharded.parameters():
             moments = [value for value in optimizer.state[param].values() if value.shape == param.shape]
@@ -45,7 +49,7 @@ def test_every_optimizer_steps_fsdp2_shards(group):
             saved = get_optimizer_state_dict(sharded, optimizer, options=StateDictOptions())
             twins[0] = sharded, make(sharded.parameters(), max_grad_norm=0.5)
             set_optimizer_state_dict(*twins[0], saved)
-        assert_close(*(train(*twin, [2]) for twin in twins))
+        assert_close(train(*twins[0], [2]), by_reference(*twins[1], [2]))
 
 
 class Mixed(torch.nn.Module):
@@ -62,7 +66,7 @@ class Mixed(torch.nn.Module):
         return functional.linear_cross_entropy(hidden, self.head.weight, ids[:, 0], reduction="sum")
 
 
-@on_ranks()
+@on_ranks(3, *(pytest.param(size, marks=pytest.mark.gpu) for size in (1, 2, 4)))
 def test_ops_under_ddp_and_fsdp2(group):
     ids = torch.randint(5, (5, 3), device=DEVICE)
 

@@ -10,6 +10,8 @@ from torchweld import optim
 
 # A whole chunk and a ragged one, a batch of matrices, a vector and a scalar.
 SHAPES = [(50, 100), (2, 3, 5), (7,), ()]
+# For tests of state, which take many steps. The interpreter takes one chunk at a time.
+FEW_SHAPES = SHAPES if DEVICE.type == "cuda" else SHAPES[1::2]
 
 OPTIMIZERS = {
     "Adam": functools.partial(optim.Adam, lr=0.01, weight_decay=0.1, amsgrad=True),

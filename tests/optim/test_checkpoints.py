@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from optimizer_support import SHAPES, assert_follows, copies, every_optimizer, parameters, snapshot, train
+from optimizer_support import FEW_SHAPES, SHAPES, assert_follows, copies, every_optimizer, parameters, snapshot, train
 from support import assert_same
 
 from torchweld import optim
@@ -31,7 +31,7 @@ def through_a_file(state):
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(make, dtype, options):
-    unbroken = make(parameters(dtype=dtype), **options)
+    unbroken = make(parameters(FEW_SHAPES, dtype), **options)
     resumed = make(copies(train(unbroken, 2)), **options)
     resumed.load_state_dict(through_a_file(unbroken.state_dict()))
     assert_same(snapshot(resumed), snapshot(unbroken))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from optimizer_support import assert_follows, every_optimizer, give_gradients, parameters, snapshot, train
+from optimizer_support import FEW_SHAPES, assert_follows, every_optimizer, give_gradients, parameters, snapshot, train
 from support import DEVICE, assert_same
 
 from torchweld import optim
@@ -26,9 +26,10 @@ def scaled_step(scaler, optimizer, seed, overflow=False, between=lambda params: 
 @both_scalers
 @pytest.mark.parametrize("max_grad_norm", [None, 3.0])
 def test_overflows_change_nothing_and_other_steps_are_unscaled(make, scaler_type, max_grad_norm):
-    optimizer, scaler = make(parameters(), max_grad_norm=max_grad_norm), scaler_type(DEVICE.type, init_scale=1024.0)
+    optimizer, twin = (make(parameters(FEW_SHAPES), max_grad_norm=max_grad_norm) for _ in range(2))
+    scaler = scaler_type(DEVICE.type, init_scale=1024.0)
     scaled_step(scaler, optimizer, 9, overflow=True)
-    for (weight, state), start in zip(snapshot(optimizer), parameters(), strict=True):
+    for (weight, state), start in zip(snapshot(optimizer), parameters(FEW_SHAPES), strict=True):
         assert torch.equal(weight, start)
         assert not any(value.any() for value in state.values())
     scaled_step(scaler, optimizer, 0)
@@ -37,7 +38,7 @@ def test_overflows_change_nothing_and_other_steps_are_unscaled(make, scaler_type
     assert_same(snapshot(optimizer), before)
     scaled_step(scaler, optimizer, 1)
     assert scaler.get_scale() == 256.0
-    assert_follows(optimizer.param_groups[0]["params"], train(make(parameters(), max_grad_norm=max_grad_norm), 2))
+    assert_follows(optimizer.param_groups[0]["params"], train(twin, 2))
 
 
 @both_scalers
