@@ -55,7 +55,7 @@ def test_a_strided_pointwise_convolution_of_few_channels_has_the_right_gradients
     ours = functional.conv2d(input, weight, None, stride, padding)
     results = (with_gradients(out, input, weight) for out in (ours, exact))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
-    assert ours.is_contiguous() == exact.is_contiguous()
+    assert ours.is_contiguous() == F.conv2d(input, weight, None, stride, padding).is_contiguous()
 
 
 def test_a_narrow_strided_bottleneck_has_the_right_gradients_channels_last():

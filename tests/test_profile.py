@@ -177,10 +177,10 @@ def test_every_kind_of_optimizer_kernel_has_its_bytes(name, passes):
 
 @pytest.mark.kernels
 def test_products_inside_our_ops_are_counted_once():
-    x, weight = (torch.randn(rows, 16, device=DEVICE, requires_grad=True) for rows in (8, 64))
+    x, weight = (torch.randn(rows, 16, device=DEVICE, requires_grad=True) for rows in (9, 64))
     with torchweld.profile() as profile:
-        torchweld.functional.linear_cross_entropy(x, weight, torch.arange(8, device=DEVICE)).backward()
-    assert total(profile, "flops") == total(profile, "flops", op="torchweld::linear_cross_entropy") == 6 * 8 * 16 * 64
+        torchweld.functional.linear_cross_entropy(x, weight, torch.arange(9, device=DEVICE)).backward()
+    assert total(profile, "flops") == total(profile, "flops", op="torchweld::linear_cross_entropy") == 6 * 9 * 16 * 64
 
 
 @pytest.mark.kernels
