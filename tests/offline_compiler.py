@@ -22,11 +22,11 @@ from torchweld._bench.accuracy import evaluate
 from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
 from torchweld._core import backend, launch
-from torchweld._ops.attention.batched import attend_if_faster
-from torchweld._ops.block_rows.api import copy_closed_
-from torchweld._ops.pruning.autograd import kept_sums
-from torchweld._ops.split_loss.autograd import split_loss_backward
-from torchweld._ops.sync_norm.autograd import merge_reports
+from torchweld._ops.attention.varlen.batched import attend_if_faster
+from torchweld._ops.blocksparse.pruning.autograd import kept_sums
+from torchweld._ops.blocksparse.rows.api import copy_closed_
+from torchweld._ops.loss.split_cross_entropy.autograd import split_loss_backward
+from torchweld._ops.norm.sync_norm.autograd import merge_reports
 
 
 def compile_instead_of_launching(capability, report, few=False):

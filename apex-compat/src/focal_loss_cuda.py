@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.precision import upcast
-from torchweld._ops.focal.padded import focal_sum_and_gradient
+from torchweld._ops.loss.focal.padded import focal_sum_and_gradient
 from torchweld.optim import multi_tensor
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from apex import _rules, _updates
 from apex._lists import Lists, TensorLists, named
 from apex._updates import group_of
+from torchweld._engine.settings import Number
 from torchweld.optim import multi_tensor
-from torchweld.optim._engine.settings import Number
 
 _LISTS = "target exp_avg exp_avg_sq grad"
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_operand
-from torchweld._ops.dense.products import add_product_, as_matrix
+from torchweld._core.products import add_product_, as_matrix
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from apex._dense import through_activation, through_product
-from torchweld._ops.dense.api import check_linear
-from torchweld._ops.dense.products import as_matrix
+from torchweld._core.products import as_matrix
+from torchweld._ops.dense.linear.api import check_linear
 
 ACTIVATIONS = ("identity", "relu", "sigmoid")
 _ALIGNMENT = 64  # Elements. cuBLAS is slower on matrices that start anywhere.

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_operand
 from torchweld._core.precision import upcast
-from torchweld._ops.softmax.autograd import softmax_backward
+from torchweld._ops.attention.softmax.autograd import softmax_backward
 from torchweld.functional import masked_softmax
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_operand
 from torchweld._core.precision import upcast
-from torchweld._ops.channel_norm import reference
-from torchweld._ops.channel_norm.autograd import channel_gradient, channel_moments, channel_reduce, gapless
+from torchweld._ops.norm.channel_norm import reference
+from torchweld._ops.norm.channel_norm.autograd import channel_gradient, channel_moments, channel_reduce, gapless
 from torchweld.functional import batch_norm
 
 _Sums = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -6,9 +6,9 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_float, check_operand
 from torchweld._core.precision import upcast
-from torchweld._ops.loss import reference
-from torchweld._ops.loss.api import check_labels
-from torchweld._ops.loss.autograd import cross_entropy_backward, cross_entropy_forward
+from torchweld._ops.loss.cross_entropy import reference
+from torchweld._ops.loss.cross_entropy.api import check_labels
+from torchweld._ops.loss.cross_entropy.autograd import cross_entropy_backward, cross_entropy_forward
 
 _IGNORED = -100
 

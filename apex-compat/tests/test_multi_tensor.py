@@ -16,7 +16,7 @@ import distributed_lamb_cuda
 import fused_adam_cuda
 import fused_lamb_cuda
 from apex.multi_tensor_apply import multi_tensor_applier as apply
-from torchweld.optim._engine import sorter
+from torchweld._engine import sorter
 
 BETAS, EPS = (0.8, 0.95), 1e-3
 

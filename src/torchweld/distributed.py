@@ -4,7 +4,7 @@ from torchweld._distributed.halo import HaloExchange
 from torchweld._distributed.optimizers import ShardedAdam, ShardedAdamW, ShardedLAMB
 from torchweld._distributed.spatial import SpatialBottleneck
 from torchweld._distributed.tables import ShardedEmbeddingTables, place_tables
-from torchweld._ops.split_loss.api import vocab_parallel_cross_entropy
+from torchweld._ops.loss.split_cross_entropy.api import vocab_parallel_cross_entropy
 
 __all__ = [
     "HaloExchange",

@@ -1,43 +1,43 @@
 """The fused ops, as functions."""
 
-from torchweld._ops.attention.api import varlen_attention
-from torchweld._ops.block_attention.api import block_sparse_attention
-from torchweld._ops.block_matmul.api import (
+from torchweld._ops.attention.rotary.api import rotary, rotary_2d
+from torchweld._ops.attention.softmax.api import masked_softmax
+from torchweld._ops.attention.varlen.api import varlen_attention
+from torchweld._ops.blocksparse.attention.api import block_sparse_attention
+from torchweld._ops.blocksparse.concrete.api import concrete_gate
+from torchweld._ops.blocksparse.lstm.api import lstm_gates
+from torchweld._ops.blocksparse.matmul.api import (
     block_sparse_conv,
     block_sparse_conv_transpose,
     block_sparse_linear,
     block_sparse_matmul,
     block_sparse_scores,
 )
-from torchweld._ops.block_rows.api import block_sparse_softmax, block_sparse_weight_norm
-from torchweld._ops.channel_norm.api import batch_norm, channel_affine, group_norm
-from torchweld._ops.concrete.api import concrete_gate
-from torchweld._ops.conv.api import conv1d, conv2d, conv3d
-from torchweld._ops.dense.api import linear, mlp
-from torchweld._ops.embedding.api import embedding, embedding_bag
-from torchweld._ops.focal.api import sigmoid_focal_loss
-from torchweld._ops.gated.api import geglu, swiglu
-from torchweld._ops.index_mul.api import index_mul_2d
-from torchweld._ops.interaction.api import dot_interaction
-from torchweld._ops.joint.api import transducer_joint
-from torchweld._ops.joint_loss.api import joint_rnnt_loss
-from torchweld._ops.linear_loss.api import linear_cross_entropy
-from torchweld._ops.loss.api import cross_entropy
-from torchweld._ops.lstm.api import lstm_gates
-from torchweld._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from torchweld._ops.pointwise.api import bias_activation, dropout, dropout_add
-from torchweld._ops.rotary.api import rotary, rotary_2d
-from torchweld._ops.segment_norm.api import segment_layer_norm
-from torchweld._ops.small_float.api import (
+from torchweld._ops.blocksparse.rows.api import block_sparse_softmax, block_sparse_weight_norm
+from torchweld._ops.blocksparse.small_float.api import (
     FloatFormat,
     OverflowStatistics,
     filter_gradient,
     overflow_statistics,
     quantize,
 )
-from torchweld._ops.softmax.api import masked_softmax
-from torchweld._ops.top_k.api import rectified_top_k, sparse_relu, top_k_softmax
-from torchweld._ops.transducer.api import rnnt_loss
+from torchweld._ops.blocksparse.top_k.api import rectified_top_k, sparse_relu, top_k_softmax
+from torchweld._ops.conv.convolution.api import conv1d, conv2d, conv3d
+from torchweld._ops.dense.gated.api import geglu, swiglu
+from torchweld._ops.dense.linear.api import linear, mlp
+from torchweld._ops.dense.pointwise.api import bias_activation, dropout, dropout_add
+from torchweld._ops.embedding.index_mul.api import index_mul_2d
+from torchweld._ops.embedding.interaction.api import dot_interaction
+from torchweld._ops.embedding.lookup.api import embedding, embedding_bag
+from torchweld._ops.loss.cross_entropy.api import cross_entropy
+from torchweld._ops.loss.focal.api import sigmoid_focal_loss
+from torchweld._ops.loss.linear_cross_entropy.api import linear_cross_entropy
+from torchweld._ops.norm.channel_norm.api import batch_norm, channel_affine, group_norm
+from torchweld._ops.norm.layer_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from torchweld._ops.norm.segment_norm.api import segment_layer_norm
+from torchweld._ops.speech.joint.api import transducer_joint
+from torchweld._ops.speech.joint_loss.api import joint_rnnt_loss
+from torchweld._ops.speech.rnnt_loss.api import rnnt_loss
 
 __all__ = [
     "FloatFormat",

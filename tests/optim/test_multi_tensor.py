@@ -10,8 +10,8 @@ from optimizer_support import assert_follows, copies, give_gradients, parameters
 from support import DEVICE, assert_same, randn
 
 from torchweld import optim
+from torchweld._engine import sorter
 from torchweld.optim import multi_tensor
-from torchweld.optim._engine import sorter
 from torchweld.optim._lists import checked_buckets
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.precision import upcast
-from torchweld._ops.dense.products import as_matrix
-from torchweld._ops.pointwise.autograd import pointwise_backward
+from torchweld._core.products import as_matrix
+from torchweld._ops.dense.pointwise.autograd import pointwise_backward
 
 _SLOPES: dict[str, Any] = {
     "identity": lambda grad, _: grad,

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchweld.optim._engine import tables
-from torchweld.optim._engine.bucket import Bucket, Controls
-from torchweld.optim._engine.rule import NO_FLAGS, Flags, Rule
-from torchweld.optim._engine.settings import Number
-from torchweld.optim._engine.sorter import Columns, Sorter
+from torchweld._engine import tables
+from torchweld._engine.bucket import Bucket, Controls
+from torchweld._engine.rule import NO_FLAGS, Flags, Rule
+from torchweld._engine.settings import Number
+from torchweld._engine.sorter import Columns, Sorter
 
 Tensors = Sequence[Tensor]
 TensorLists = Sequence[Tensors]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from apex import _rules
 from apex._lists import Lists, Tensors
+from torchweld._engine.rule import Flags, Rule, absolute_gradient
+from torchweld._engine.settings import Group, Number
+from torchweld._engine.sorter import Columns
 from torchweld.optim._adam import beta_numbers
-from torchweld.optim._engine.rule import Flags, Rule, absolute_gradient
-from torchweld.optim._engine.settings import Group, Number
-from torchweld.optim._engine.sorter import Columns
 
 _STATE = ("exp_avg", "exp_avg_sq", "copy")
 _ANY_RATIO = {"min_trust_ratio": 0.0, "max_trust_ratio": math.inf}

@@ -31,8 +31,8 @@ from torchweld._accelerate.swap import (
 )
 from torchweld._core.modules import has_plain_parameters
 from torchweld._core.precision import autocast_dtype
-from torchweld._ops.dense.steps import project, project_together
-from torchweld._ops.rotary.api import rotary
+from torchweld._ops.attention.rotary.api import rotary
+from torchweld._ops.dense.linear.steps import project, project_together
 
 
 class _Siblings:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torchweld._accelerate import probe
 from torchweld._accelerate.swap import Forward, Fusion, Unfit, acts_as, can_bypass, own_class, suit_kernels
 from torchweld._core.modules import has_plain_parameters
-from torchweld._ops.channel_norm.api import group_norm, run_batch_norm
+from torchweld._ops.norm.channel_norm.api import group_norm, run_batch_norm
 
 _BATCH_NORMS = {torch.nn.BatchNorm1d: 3, torch.nn.BatchNorm2d: 4, torch.nn.BatchNorm3d: 5}
 # Set by a converted block while it runs. Given a norm and its input, it returns a pending result or None.

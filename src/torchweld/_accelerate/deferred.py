@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._ops.linear_loss.api import linear_cross_entropy
+from torchweld._ops.loss.linear_cross_entropy.api import linear_cross_entropy
 
 
 class Head:

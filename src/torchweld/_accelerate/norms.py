@@ -12,7 +12,7 @@ from torchweld._accelerate import probe
 from torchweld._accelerate.swap import Forward, Fusion, Unfit, acts_as, suit_kernels
 from torchweld._core.modules import has_plain_parameters
 from torchweld._core.precision import autocast_dtype, upcast
-from torchweld._ops.norm.api import normalize
+from torchweld._ops.norm.layer_norm.api import normalize
 
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 

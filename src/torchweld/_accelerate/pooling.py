@@ -8,8 +8,8 @@ from torch.nn.modules.utils import _pair
 
 from torchweld._accelerate import probe
 from torchweld._accelerate.swap import Forward, Fusion, acts_as, suit_kernels
-from torchweld._ops.max_pool.api import covers, max_pool
-from torchweld._ops.max_pool.reference import Window
+from torchweld._ops.conv.max_pool.api import covers, max_pool
+from torchweld._ops.conv.max_pool.reference import Window
 
 
 def _window_of(pool: Any) -> Window | None:

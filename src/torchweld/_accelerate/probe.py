@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchweld._accelerate.swap import Fusion, Unfit, own_class
+from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.backend import forcing_reference
-from torchweld._ops.pointwise.reference import ACTIVATIONS
 
 _TOLERANCE = 1e-4
 _BOOKKEEPING = vars(Module()).keys() - {"training"}

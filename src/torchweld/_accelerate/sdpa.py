@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchweld._accelerate.swap import Forward
 from torchweld._core.versions import innermost_function_mode
-from torchweld._ops.attention.batched import attend_if_faster
+from torchweld._ops.attention.varlen.batched import attend_if_faster
 
 _RECOMPUTING = ("torch.utils.checkpoint", "torch.autograd.function")
 

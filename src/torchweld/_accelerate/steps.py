@@ -12,10 +12,10 @@ from torch import Tensor
 
 from torchweld._accelerate.residual import offer_port, take_port
 from torchweld._accelerate.swap import can_multiply, linear_parts
-from torchweld._ops.dense.steps import activate_linear, project, project_together
-from torchweld._ops.gated.api import gated
-from torchweld._ops.norm.api import add_layer_norm
-from torchweld._ops.pointwise.api import bias_activation, dropout_add
+from torchweld._ops.dense.gated.api import gated
+from torchweld._ops.dense.linear.steps import activate_linear, project, project_together
+from torchweld._ops.dense.pointwise.api import bias_activation, dropout_add
+from torchweld._ops.norm.layer_norm.api import add_layer_norm
 
 Children = Mapping[str, Any]
 Step = Callable[[Children, Sequence[Tensor]], Tensor]

@@ -1,11 +1,13 @@
-"""Device functions, and the one kernel, that several families share."""
+"""Device functions, and the column sums, that several families share."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.launch import Kernel, cdiv
 from torchweld._core.random import PHILOX_ROUNDS
+from torchweld._core.tiling import tiling
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _ROUNDS = tl.constexpr(PHILOX_ROUNDS)
@@ -104,3 +106,34 @@ def sum_partials(partials: Tensor, *outs: Tensor) -> None:
         partials, count = partials.sum(1), 1
     rows, block = (256, 16) if width <= 8192 else (64, 64)
     _sum_partials(len(outs) * cdiv(width, block), partials, outs, count, WIDTH=width, ROWS=rows, BLOCK=block)
+
+
+@Kernel
+def column_sums_kernel(
+    values: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.int64,
+    STEPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sums a band of rows. A program takes `STEPS` tiles, so that writing its partial sums is a small share."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    band = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for step in tl.range(STEPS, num_stages=3):
+        row = (band * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
+        sums += load(values + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH))
+    tl.store(partials + band * WIDTH + column, tl.sum(sums, 0), mask=column < WIDTH)
+
+
+def column_sums(out: Tensor, values: Tensor, _dtype: torch.dtype) -> None:
+    if (width := out.numel()) == 0:
+        return
+    rows, tile, steps = values.numel() // width, tiling(width, 64, 2048, 8), 4
+    bands = cdiv(rows, tile["ROWS"] * steps)
+    partials = values.new_empty(1, bands, width, dtype=torch.float32)
+    column_sums_kernel(bands * cdiv(width, tile["BLOCK"]), values.contiguous(), partials, rows, STEPS=steps, **tile)
+    sum_partials(partials, out)

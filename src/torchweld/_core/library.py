@@ -59,11 +59,11 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     return False
 
 
-def operator(family: str, mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
+def operator(mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
     """Turns a function that allocates an op's outputs into the op.
 
-    The function alone is the op's fake. The real op calls it, then has the launcher of the same name in the family's
-    `kernels` module fill the outputs: `launcher(outputs, *arguments)`. Triton is thus first imported by a launch.
+    The function alone is the op's fake. The real op calls it, then has the launcher of the same name in the `kernels`
+    module beside it fill the outputs: `launcher(outputs, *arguments)`. Triton is thus first imported by a launch.
     Plain eager calls go round the dispatcher, which would take a quarter of their host time.
     """
 
@@ -75,7 +75,8 @@ def operator(family: str, mutates: Sequence[str] = ()) -> Callable[[_Function], 
 
         @functools.cache
         def launcher() -> Callable[..., None]:
-            return _LAUNCHER_WRAPS[-1](name, getattr(importlib.import_module(f"torchweld._ops.{family}.kernels"), name))
+            kernels = importlib.import_module("..kernels", allocate.__module__)
+            return _LAUNCHER_WRAPS[-1](name, getattr(kernels, name))
 
         _LAUNCHER_CACHES.append(launcher)
 

@@ -14,10 +14,10 @@ from torchweld._core.collectives import place_in
 from torchweld._core.sharding import is_sharded
 from torchweld._distributed.bucket import as_shard, own_rows
 from torchweld._distributed.reducer import Reducer
+from torchweld._engine.masking import Masks
+from torchweld._engine.optimizer import FusedOptimizer, check_positive
+from torchweld._engine.settings import Group
 from torchweld.optim import LAMB, Adam, AdamW
-from torchweld.optim._engine.masking import Masks
-from torchweld.optim._engine.optimizer import FusedOptimizer, check_positive
-from torchweld.optim._engine.settings import Group
 
 
 class _Sharded(FusedOptimizer):

@@ -11,7 +11,7 @@ from torchweld._core.collectives import check_rank_sizes, place_in
 from torchweld._core.convolution import convolve
 from torchweld._core.precision import cast
 from torchweld._distributed.halo import HaloExchange
-from torchweld._ops.conv.bottleneck import FrozenBottleneck
+from torchweld._ops.conv.convolution.bottleneck import FrozenBottleneck
 
 
 def _strided(heights: Sequence[int], stride: int) -> list[int]:

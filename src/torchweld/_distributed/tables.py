@@ -12,8 +12,8 @@ from torch import Tensor
 from torchweld._core.checks import check_boundaries
 from torchweld._core.collectives import Group, check_rank_sizes, place_in, stacked_over_ranks
 from torchweld._distributed.all_to_all import all_to_all, scatter
-from torchweld._ops.embedding.tables import EmbeddingTables, batch_of
-from torchweld.optim._engine.optimizer import FusedOptimizer
+from torchweld._engine.optimizer import FusedOptimizer
+from torchweld._ops.embedding.lookup.tables import EmbeddingTables, batch_of
 
 
 def place_tables(num_embeddings: Sequence[int], ranks: int) -> list[int]:

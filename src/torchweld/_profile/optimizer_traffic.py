@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from torchweld.optim._engine.rows import RowGradient, RowUpdate
-from torchweld.optim._engine.rule import Flags, Rule, Sweep, record_type
+from torchweld._engine.rows import RowGradient, RowUpdate
+from torchweld._engine.rule import Flags, Rule, Sweep, record_type
 
 # From a launcher's arguments: a name, and a function that holds no tensor and counts the bytes after the recording.
 Describe = Callable[..., tuple[str, Callable[[], int]]]
 
 
 def launchers() -> list[tuple[Any, str, Describe]]:
-    from torchweld.optim._engine import kernels, line_kernels, row_kernels
+    from torchweld._engine import kernels, line_kernels, row_kernels
 
     return [(kernels, "run", _sweep), (line_kernels, "line_sums", _line_sums), (row_kernels, "run", _rows)]
 

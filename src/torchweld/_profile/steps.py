@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchweld._engine.tables import capturing
 from torchweld._profile.marks import is_ours
 from torchweld._profile.patching import wrapping
-from torchweld.optim._engine.tables import capturing
 
 
 class Steps:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld import blocksparse, functional, nn, optim
-from torchweld._ops.block_matmul.reference import to_dense
+from torchweld._ops.blocksparse.matmul.reference import to_dense
 from torchweld._recipes import ranks
 from torchweld._recipes.recipe import Learner, replayed
 from torchweld._recipes.text import load_corpus

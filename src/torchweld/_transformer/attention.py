@@ -8,12 +8,12 @@ from torch import Tensor
 
 from torchweld._core.checks import check_float, check_probability
 from torchweld._core.precision import autocast_dtype
-from torchweld._ops.attention.api import varlen_attention
-from torchweld._ops.attention.batched import attend_if_faster
-from torchweld._ops.dense.steps import project, project_heads
-from torchweld._ops.norm.api import LayerNorm, normalize
-from torchweld._ops.pointwise.api import dropout_add
-from torchweld._ops.softmax.api import masked_softmax
+from torchweld._ops.attention.softmax.api import masked_softmax
+from torchweld._ops.attention.varlen.api import varlen_attention
+from torchweld._ops.attention.varlen.batched import attend_if_faster
+from torchweld._ops.dense.linear.steps import project, project_heads
+from torchweld._ops.dense.pointwise.api import dropout_add
+from torchweld._ops.norm.layer_norm.api import LayerNorm, normalize
 from torchweld._transformer.masks import additive, check_masks, merge_masks
 
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.checks import check_boundaries, check_float, check_probability
 from torchweld._core.precision import autocast_dtype
-from torchweld._ops.dense.steps import activate_linear, project
-from torchweld._ops.norm.api import normalize
-from torchweld._ops.pointwise.api import dropout_add
-from torchweld._ops.pointwise.reference import ACTIVATIONS
+from torchweld._ops.dense.linear.steps import activate_linear, project
+from torchweld._ops.dense.pointwise.api import dropout_add
+from torchweld._ops.norm.layer_norm.api import normalize
 from torchweld._transformer.attention import attend, attend_packed, check_input
 from torchweld._transformer.masks import check_masks
 

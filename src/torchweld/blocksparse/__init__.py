@@ -1,6 +1,6 @@
 """Layouts for block-sparse layers and attention, and ways to start and to learn them."""
 
-from torchweld._ops.block_matmul.layout import BlockLayout
+from torchweld._ops.blocksparse.matmul.layout import BlockLayout
 from torchweld.blocksparse._graphs import (
     balanced_random_layout,
     barabasi_albert_layout,

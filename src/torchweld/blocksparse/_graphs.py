@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_count, check_probability
-from torchweld._ops.block_matmul.layout import as_flags
+from torchweld._ops.blocksparse.matmul.layout import as_flags
 
 
 def _symmetric(blocks: int, edges: Any, extra: int, chance: random.Random) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.precision import compute_dtype
-from torchweld._ops.block_matmul.layout import BlockLayout, check_blocks, check_layout
+from torchweld._ops.blocksparse.matmul.layout import BlockLayout, check_blocks, check_layout
 
 
 def _checked(weight: Tensor, layout: Any) -> BlockLayout:

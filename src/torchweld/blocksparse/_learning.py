@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_count, check_float, check_operand, check_probability
 from torchweld._core.precision import compute_dtype
-from torchweld._ops.block_matmul.layout import BLOCK_SIZES, as_flags
-from torchweld._ops.block_matmul.reference import matmul
+from torchweld._ops.blocksparse.matmul.layout import BLOCK_SIZES, as_flags
+from torchweld._ops.blocksparse.matmul.reference import matmul
 
 _ORDERS = {"max": math.inf, "l2": 2}
 

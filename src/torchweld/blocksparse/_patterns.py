@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_count
-from torchweld._ops.block_matmul.api import Sizes, per_axis
-from torchweld._ops.block_matmul.layout import BLOCK_SIZES, as_flags
+from torchweld._ops.blocksparse.matmul.api import Sizes, per_axis
+from torchweld._ops.blocksparse.matmul.layout import BLOCK_SIZES, as_flags
 
 
 def _indices(blocks: int, **counts: int) -> tuple[Tensor, Tensor]:

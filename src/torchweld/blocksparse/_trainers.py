@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchweld._core.sharding import is_sharded
-from torchweld._ops.block_matmul.holder import HoldsLayouts, replace_values_
-from torchweld._ops.block_matmul.layout import BlockLayout
-from torchweld._ops.block_rows.api import copy_closed_
+from torchweld._ops.blocksparse.matmul.holder import HoldsLayouts, replace_values_
+from torchweld._ops.blocksparse.matmul.layout import BlockLayout
+from torchweld._ops.blocksparse.rows.api import copy_closed_
 from torchweld.optim import EMA
 
 Trainer = Optimizer | EMA

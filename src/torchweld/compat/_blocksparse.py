@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice
-from torchweld._ops.block_matmul import reference
-from torchweld._ops.block_matmul.layout import BLOCK_SIZES, BlockLayout, as_flags, check_blocks
+from torchweld._ops.blocksparse.matmul import reference
+from torchweld._ops.blocksparse.matmul.layout import BLOCK_SIZES, BlockLayout, as_flags, check_blocks
 from torchweld.nn import BlockSparseLinear
 
 Channels = Sequence[tuple[Sequence[int], Sequence[int]]]

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_integers, check_operand, require
-from torchweld._ops.embedding.api import check_lookup, embedding, look_up
-from torchweld._ops.embedding.autograd import sparse_gradient
-from torchweld._ops.embedding.reference import Options
-from torchweld._ops.interaction import reference
-from torchweld._ops.interaction.api import dot_interaction
-from torchweld._ops.interaction.autograd import interaction_backward
-from torchweld.optim._engine.rows import RowGradient, RowUpdate, update_rows
-from torchweld.optim._engine.rule import NO_FLAGS
+from torchweld._engine.rows import RowGradient, RowUpdate, update_rows
+from torchweld._engine.rule import NO_FLAGS
+from torchweld._ops.embedding.interaction import reference
+from torchweld._ops.embedding.interaction.api import dot_interaction
+from torchweld._ops.embedding.interaction.autograd import interaction_backward
+from torchweld._ops.embedding.lookup.api import check_lookup, embedding, look_up
+from torchweld._ops.embedding.lookup.autograd import sparse_gradient
+from torchweld._ops.embedding.lookup.reference import Options
 from torchweld.optim._sparse import descend
 
 

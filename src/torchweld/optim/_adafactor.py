@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchweld.optim._engine import tables
-from torchweld.optim._engine.bucket import Bucket, Member
-from torchweld.optim._engine.optimizer import FusedOptimizer, SharedOptions, check_range
-from torchweld.optim._engine.rule import Flags, Spread
-from torchweld.optim._engine.settings import Group, Number, log
-from torchweld.optim._engine.state import Slot
+from torchweld._engine import tables
+from torchweld._engine.bucket import Bucket, Member
+from torchweld._engine.optimizer import FusedOptimizer, SharedOptions, check_range
+from torchweld._engine.rule import Flags, Spread
+from torchweld._engine.settings import Group, Number, log
+from torchweld._engine.state import Slot
 
 
 def _blend(average: Any, sample: Any, step: Any, h: Any, on: Any) -> Any:

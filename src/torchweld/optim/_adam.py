@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchweld._core.checks import check_choice
-from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.optimizer import FusedOptimizer, SharedOptions, check_range
-from torchweld.optim._engine.settings import Group, Number, log
-from torchweld.optim._engine.state import Slot
+from torchweld._engine.bucket import Bucket
+from torchweld._engine.optimizer import FusedOptimizer, SharedOptions, check_range
+from torchweld._engine.settings import Group, Number, log
+from torchweld._engine.state import Slot
 
 BiasCorrection = bool | Literal["step"]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_float, check_float_dtype, check_probability
+from torchweld._engine.bucket import Bucket
+from torchweld._engine.optimizer import FusedOptimizer
+from torchweld._engine.settings import Group, Number
 from torchweld.optim import multi_tensor
-from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.optimizer import FusedOptimizer
-from torchweld.optim._engine.settings import Group, Number
 
 
 def _follow(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torchweld._engine.bucket import Bucket
+from torchweld._engine.optimizer import FusedOptimizer, SharedOptions
+from torchweld._engine.rule import Flags, record_type
+from torchweld._engine.settings import Group, Number
+from torchweld._engine.state import Slot
 from torchweld.optim._adam import BiasCorrection, beta_numbers, check_betas, direction, moment_flags, moments, rate
-from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.optimizer import FusedOptimizer, SharedOptions
-from torchweld.optim._engine.rule import Flags, record_type
-from torchweld.optim._engine.settings import Group, Number
-from torchweld.optim._engine.state import Slot
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

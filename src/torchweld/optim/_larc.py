@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchweld.optim._engine.bucket import Bucket, Member
-from torchweld.optim._engine.optimizer import FusedOptimizer, check_positive, check_range
-from torchweld.optim._engine.rule import Flags
-from torchweld.optim._engine.settings import Group, Number
+from torchweld._engine.bucket import Bucket, Member
+from torchweld._engine.optimizer import FusedOptimizer, check_positive, check_range
+from torchweld._engine.rule import Flags
+from torchweld._engine.settings import Group, Number
 
 
 # The gradient is what LARC writes, so it is the target, and the weight comes as state.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_float, check_placed
-from torchweld.optim._engine.bucket import Bucket, Controls, total
-from torchweld.optim._engine.rule import absolute_gradient, square_gradient, take_gradient
-from torchweld.optim._engine.sorter import Columns, Sorter
-from torchweld.optim._engine.tables import integers
+from torchweld._engine.bucket import Bucket, Controls, total
+from torchweld._engine.rule import absolute_gradient, square_gradient, take_gradient
+from torchweld._engine.sorter import Columns, Sorter
+from torchweld._engine.tables import integers
 
 # Apart, since only lists that are written are checked for overlap.
 _READING, _WRITING = Sorter(), Sorter()

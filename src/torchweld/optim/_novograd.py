@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchweld._core.checks import check_choice
+from torchweld._engine.bucket import Bucket
+from torchweld._engine.optimizer import FusedOptimizer, SharedOptions
+from torchweld._engine.rule import Flags, absolute_gradient, square_gradient
+from torchweld._engine.settings import Group, Number
+from torchweld._engine.state import Slot
 from torchweld.optim._adam import beta_numbers, check_betas, debias
-from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.optimizer import FusedOptimizer, SharedOptions
-from torchweld.optim._engine.rule import Flags, absolute_gradient, square_gradient
-from torchweld.optim._engine.settings import Group, Number
-from torchweld.optim._engine.state import Slot
 
 
 def _average_norm(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from torchweld._core.collectives import Group
-from torchweld.optim._engine.optimizer import FusedOptimizer
+from torchweld._engine.optimizer import FusedOptimizer
 
 
 class GradScaler(torch.amp.GradScaler):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchweld.optim._engine.bucket import Bucket
-from torchweld.optim._engine.optimizer import FusedOptimizer, SharedOptions, check_range
-from torchweld.optim._engine.settings import Group, Number
-from torchweld.optim._engine.state import Slot
+from torchweld._engine.bucket import Bucket
+from torchweld._engine.optimizer import FusedOptimizer, SharedOptions, check_range
+from torchweld._engine.settings import Group, Number
+from torchweld._engine.state import Slot
 
 
 def sgd_rule(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim.optimizer import ParamsT
 
+from torchweld._engine.optimizer import check_range
+from torchweld._engine.row_optimizer import RowOptimizer
+from torchweld._engine.settings import Group, Number
+from torchweld._engine.state import Slot
 from torchweld.optim._adam import adam, beta_numbers, check_betas, moment_flags
-from torchweld.optim._engine.optimizer import check_range
-from torchweld.optim._engine.row_optimizer import RowOptimizer
-from torchweld.optim._engine.settings import Group, Number
-from torchweld.optim._engine.state import Slot
 
 
 def descend(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:

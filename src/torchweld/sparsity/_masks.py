@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchweld._core.checks import check_choice, check_float
-from torchweld._ops.pruning.api import best_patterns
+from torchweld._ops.blocksparse.pruning.api import best_patterns
 
 Select = Callable[[str, Tensor], bool]
 PATTERNS = ("1d", "2d")

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from torchweld._core.checks import check_choice
 from torchweld._core.sharding import gathered, sharded_like
-from torchweld.optim._engine.masking import Masks, attach_masks, zero_masked_
+from torchweld._engine.masking import Masks, attach_masks, zero_masked_
 from torchweld.sparsity._masks import PATTERNS, Select, chosen_weights, mask_2_4
 
 

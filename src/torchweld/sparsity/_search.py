@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice
-from torchweld._ops.pruning.api import kept_sums
+from torchweld._ops.blocksparse.pruning.api import kept_sums
 from torchweld.sparsity._masks import check_weight
 
 _Arrangement = tuple[tuple[int, ...], ...]

@@ -11,8 +11,8 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_float, check_operand
 from torchweld._core.library import dtype_of, refuse_double_backward
 from torchweld._core.precision import upcast
-from torchweld._ops.norm import reference
-from torchweld._ops.norm.autograd import norm_backward, norm_forward
+from torchweld._ops.norm.layer_norm import reference
+from torchweld._ops.norm.layer_norm.autograd import norm_backward, norm_forward
 
 Shape = int | Sequence[int]
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]

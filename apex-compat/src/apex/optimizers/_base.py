@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from torchweld._core.precision import compute_dtype
 from torchweld._core.sharding import is_sharded, placed_like, sharded_like
+from torchweld._engine.optimizer import check_range
+from torchweld._engine.settings import Group
 from torchweld.optim._adam import check_betas
-from torchweld.optim._engine.optimizer import check_range
-from torchweld.optim._engine.settings import Group
 
 Closure = Callable[[], Any] | None
 MASTER = "master_param"

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import Closure, evaluate
 from apex.optimizers.fused_lamb import FusedLAMB
-from torchweld.optim._engine.settings import Group
+from torchweld._engine.settings import Group
 
 
 class FusedMixedPrecisionLamb(FusedLAMB):

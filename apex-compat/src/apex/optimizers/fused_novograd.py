@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate, refuse_amsgrad
 from torchweld._core.sharding import placed_like
-from torchweld.optim._engine.settings import Group
+from torchweld._engine.settings import Group
 
 
 class FusedNovoGrad(ListOptimizer):

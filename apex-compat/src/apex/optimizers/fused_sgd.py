@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT, required  # type: ignore[attr-defined
 
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate
-from torchweld.optim._engine.optimizer import check_range
-from torchweld.optim._engine.settings import Group, Number
+from torchweld._engine.optimizer import check_range
+from torchweld._engine.settings import Group, Number
 
 
 class FusedSGD(ListOptimizer):

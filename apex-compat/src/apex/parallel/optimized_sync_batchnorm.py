@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchweld import nn
 from torchweld._core.collectives import Group
-from torchweld._ops.channel_norm.api import run_batch_norm
+from torchweld._ops.norm.channel_norm.api import run_batch_norm
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):

@@ -12,7 +12,7 @@ from torchweld._bench.benchmark import OURS, Benchmark, Run, forward_and_backwar
 from torchweld._bench.case import Case, Drop, Inputs, Maker
 from torchweld._bench.cases.layer import parameter_inputs
 from torchweld._core.random import draw_seed
-from torchweld._ops.attention.reference import drop_scores, query_noise
+from torchweld._ops.attention.varlen.reference import drop_scores, query_noise
 
 # Tokens, sequences, heads, key heads and head size. The last head is cut into slabs.
 _SHAPES = [(40, 3, 2, 2, 16), (150, 2, 4, 2, 24), (20, 2, 1, 1, 272)]

@@ -11,7 +11,7 @@ from torchweld import functional
 from torchweld._bench.accuracy import check_case
 from torchweld._bench.benchmark import OURS, Benchmark, Run, forward_and_backward
 from torchweld._bench.case import Case, Drop, Inputs, Maker
-from torchweld._ops.block_matmul.reference import dense_weight
+from torchweld._ops.blocksparse.matmul.reference import dense_weight
 from torchweld.blocksparse import BlockLayout
 
 

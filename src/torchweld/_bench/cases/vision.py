@@ -7,8 +7,8 @@ from torch import Tensor
 from torchweld import functional
 from torchweld._bench.benchmark import op_benchmark
 from torchweld._bench.case import Case, Drop, Inputs, Maker
-from torchweld._ops.max_pool.api import max_pool
-from torchweld._ops.max_pool.reference import Window
+from torchweld._ops.conv.max_pool.api import max_pool
+from torchweld._ops.conv.max_pool.reference import Window
 
 
 def image(make: Maker, shape: tuple[int, ...], channels_last: bool) -> Tensor:

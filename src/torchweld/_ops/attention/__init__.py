@@ -1,1 +1,1 @@
-"""Attention over packed sequences of different lengths."""
+"""Attention, and the passes around it."""

@@ -1,1 +1,1 @@
-"""Matrix products by cuBLAS, with the work around them fused."""
+"""Linear layers and the elementwise passes between them."""

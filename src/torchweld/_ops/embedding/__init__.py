@@ -1,1 +1,1 @@
-"""Embedding lookups and bags, over one table or many."""
+"""The ops of recommendation models."""

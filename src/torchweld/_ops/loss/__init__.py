@@ -1,1 +1,1 @@
-"""Cross entropy."""
+"""Classification losses."""

@@ -1,1 +1,1 @@
-"""LayerNorm and RMSNorm, alone or after bias, dropout and a residual."""
+"""Layer, RMS, batch and group norms."""

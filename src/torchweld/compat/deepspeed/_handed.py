@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchweld._core.checks import check_placed
-from torchweld.optim._engine.settings import Group
+from torchweld._engine.settings import Group
 
 
 class Handed(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torchweld._engine.bucket import Bucket, Controls
+from torchweld._engine.optimizer import FusedOptimizer, check_range
+from torchweld._engine.settings import Group, Number
 from torchweld.compat.deepspeed._handed import clipped_scale, handed
 from torchweld.optim import LAMB, multi_tensor
-from torchweld.optim._engine.bucket import Bucket, Controls
-from torchweld.optim._engine.optimizer import FusedOptimizer, check_range
-from torchweld.optim._engine.settings import Group, Number
 
 
 class FusedLamb(LAMB):

@@ -11,7 +11,7 @@ from apex import _rules, _updates
 from apex.contrib.optimizers._global_scale import GloballyScaled
 from apex.optimizers._base import Closure
 from torchweld._core.sharding import local
-from torchweld.optim._engine.settings import Group
+from torchweld._engine.settings import Group
 
 _COLUMNS = ("exp_avg", "exp_avg_sq", "master")
 

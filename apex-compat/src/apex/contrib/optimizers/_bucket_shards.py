@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchweld.optim._engine import reference
-from torchweld.optim._engine.settings import Group
+from torchweld._engine import reference
+from torchweld._engine.settings import Group
 
 _SHARDS = {
     "param": "params_shard", "remainder": "param_remainders_shard", "exp_avg": "exp_avg_shard",

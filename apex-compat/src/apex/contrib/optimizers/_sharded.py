@@ -15,10 +15,10 @@ from apex.optimizers._base import Closure, check_group, evaluate
 from torchweld import distributed
 from torchweld._core.collectives import stacked_over_ranks
 from torchweld._core.sharding import local
+from torchweld._engine import reference
+from torchweld._engine.bucket import Bucket, Controls
+from torchweld._engine.settings import Group
 from torchweld.optim import multi_tensor
-from torchweld.optim._engine import reference
-from torchweld.optim._engine.bucket import Bucket, Controls
-from torchweld.optim._engine.settings import Group
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -7,7 +7,7 @@ from apex.contrib.optimizers._global_scale import mesh_of_runs
 from apex.contrib.optimizers._sharded import DrivenAdam, ShardedOptimizer
 from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam
 from apex.optimizers._base import refuse_amsgrad
-from torchweld.optim._engine.settings import Group
+from torchweld._engine.settings import Group
 
 
 class DistributedFusedAdamV2(DistributedFusedAdam):

@@ -11,7 +11,7 @@ from apex.contrib.optimizers._flat_shards import FlatLayout
 from apex.contrib.optimizers._global_scale import GloballyScaled, mesh_of_runs
 from apex.contrib.optimizers._sharded import DrivenLAMB
 from apex.optimizers._base import Closure
-from torchweld.optim._engine.settings import Group
+from torchweld._engine.settings import Group
 
 
 class DistributedFusedLAMB(GloballyScaled):

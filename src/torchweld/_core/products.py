@@ -1,0 +1,69 @@
+"""The one seam through which the kernels' side issues dense matrix products. References multiply in plain torch.
+
+Where the result is wider than the operands, cuBLAS writes fp32 itself, which saves a pass and a rounding.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _writes_fp32(operand: Tensor, dtype: torch.dtype) -> bool:
+    return operand.is_cuda and dtype == torch.float32 and operand.itemsize == 2
+
+
+def linear_product(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """`input @ weightᵀ + bias` for operands of one dtype, with the bias and the ReLU in cuBLAS's epilogue."""
+    if not relu:
+        return F.linear(input, weight, bias)
+    if bias is not None and input.is_cuda:
+        return torch._addmm_activation(bias, as_matrix(input), weight.t()).view(*input.shape[:-1], len(weight))
+    # Not in place: torch.compile 2.11 gives no gradient to an output that is also an intermediate.
+    return F.linear(input, weight, bias).relu()
+
+
+def product_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, relu: bool = False) -> None:
+    """`out = left @ right + bias` for matrices of one dtype. Only a product with a bias takes a ReLU."""
+    if bias is None:
+        torch.mm(left, right, out=out)
+    else:
+        (torch._addmm_activation if relu else torch.addmm)(bias, left, right, out=out)
+
+
+def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    if left.dtype == dtype:
+        return torch.mm(left, right)
+    if _writes_fp32(left, dtype):
+        return torch.mm(left, right, out_dtype=dtype)
+    wide = torch.promote_types(left.dtype, dtype)
+    return torch.mm(left.to(wide), right.to(wide)).to(dtype)
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.0) -> None:
+    """`total = beta * total + left @ right`. With a beta of 0, `total` is not read."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif _writes_fp32(left, total.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    dims = tensor.dim()
+    return tensor if dims == 2 else tensor.flatten(0, -2) if dims > 2 else tensor[None]
+
+
+def input_gradient(grad_out: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`grad_out @ weight`, for any leading dimensions."""
+    if grad_out.dtype == dtype:
+        return torch.matmul(grad_out, weight)
+    return product(as_matrix(grad_out), weight, dtype).view(*grad_out.shape[:-1], weight.shape[1])
+
+
+def weight_gradient(grad_out: Tensor, input: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`grad_outᵀ @ input` over all leading dimensions, laid out as `weight` is."""
+    grad_out, input = as_matrix(grad_out), as_matrix(input)
+    if not torch.compiler.is_compiling() and weight.stride(1) > weight.stride(0):
+        return product(input.t(), grad_out, dtype).t()
+    return product(grad_out.t(), input, dtype)

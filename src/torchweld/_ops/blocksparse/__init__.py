@@ -1,0 +1,1 @@
+"""Sparse networks, and the small ops that go with them."""

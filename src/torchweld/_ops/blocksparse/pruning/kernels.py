@@ -1,0 +1,69 @@
+"""The kernels that choose 2:4 masks and score orders of channels."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._core.kernels import load
+from torchweld._core.launch import Kernel, cdiv
+from torchweld._ops.blocksparse.pruning.reference import patterns
+
+
+@Kernel
+def _choose(
+    blocks: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    PATTERNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    block, place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SIZE)[None, :]
+    magnitude = tl.abs(load(blocks + block * SIZE + place, block < count))
+    least, best = tl.full((ROWS, 1), float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.int32) + tl.load(table)
+    for index in range(PATTERNS):
+        bits = tl.load(table + index)
+        # Summing what is dropped, not what is kept, a large weight cannot hide the order of the small ones.
+        dropped = tl.sum(tl.where((bits >> place & 1) == 0, magnitude, 0.0), 1)[:, None]
+        best, least = tl.where(dropped < least, bits, best), tl.where(dropped < least, dropped, least)
+    tl.store(out + block * SIZE + place, best >> place & 1, mask=block < count)
+
+
+@Kernel
+def _score(
+    columns: tl.tensor,
+    quads: tl.tensor,
+    sums: tl.tensor,
+    height: tl.tensor,
+    count: tl.int64,
+    QUADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Neighbouring fours are drawn from the same few columns, so most loads hit the L1 cache."""
+    quad = tl.program_id(0).to(tl.int64) * QUADS + tl.arange(0, QUADS)
+    starts: tl.tuple = ()
+    for index in tl.static_range(4):
+        column = tl.load(quads + quad * 4 + index, mask=quad < count, other=0).to(tl.int64)
+        starts = starts + (columns + column[:, None] * height,)
+    total = tl.zeros((QUADS, BLOCK), tl.float32)
+    for first in range(0, height, BLOCK):
+        row = first + tl.arange(0, BLOCK)[None, :]
+        a, b = load(starts[0] + row, row < height), load(starts[1] + row, row < height)
+        c, d = load(starts[2] + row, row < height), load(starts[3] + row, row < height)
+        total += tl.maximum(tl.maximum(a + b, c + d), tl.maximum(a, b) + tl.maximum(c, d))
+    tl.store(sums + quad, tl.sum(total, 1), mask=quad < count)
+
+
+def best_patterns(out: Tensor, blocks: Tensor) -> None:
+    count, size = blocks.shape
+    table = torch.tensor(patterns(size // 4), dtype=torch.int32, device=blocks.device)
+    _choose(
+        cdiv(count * size, 2048), blocks.contiguous(), table, out.view(torch.int8), count,
+        PATTERNS=len(table), SIZE=size, ROWS=2048 // size,
+    )  # fmt: skip
+
+
+def kept_sums(sums: Tensor, columns: Tensor, quads: Tensor) -> None:
+    tensors = columns.contiguous(), quads.contiguous(), sums
+    _score(cdiv(len(quads), 64), *tensors, columns.shape[1], len(quads), QUADS=64, BLOCK=32, num_warps=8)

@@ -1,0 +1,42 @@
+"""The operators of simulated small floats, and the Function that treats a value and its gradient apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweld._core.library import Function, operator
+from torchweld._ops.blocksparse.small_float.reference import RUN
+
+
+@operator()
+def quantize_values(
+    input: Tensor, highest: Tensor, seed: Tensor | None, exponents: int, fraction: int, denormals: bool
+) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@operator()
+def measure_values(input: Tensor, largest: float, smallest: float) -> Tensor:
+    return input.new_empty((input.numel() + RUN - 1) // RUN, 5, dtype=torch.float32)
+
+
+@operator()
+def filter_values(input: Tensor, scale: float, limit: float, zero_infs: bool, zero_nans: bool) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+class Treat(Function):
+    """`treat(input, *forward)`, whose gradient is `treat(gradient, *backward)`. Options of None leave it as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, treat: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
+        ctx.treat, ctx.options = treat, backward
+        return input.view_as(input) if forward is None else treat(input, *forward)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("quantize and filter_gradient have no double backward (create_graph=True)")
+        return grad_out if ctx.options is None else ctx.treat(grad_out, *ctx.options), None, None, None

@@ -1,0 +1,1 @@
+"""Matrix products by cuBLAS, with the work around them fused."""

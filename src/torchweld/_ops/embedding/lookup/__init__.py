@@ -1,0 +1,1 @@
+"""Embedding lookups and bags, over one table or many."""

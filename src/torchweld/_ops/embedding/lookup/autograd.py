@@ -1,0 +1,166 @@
+"""The operators of lookups, and one Function for the three kinds of gradient."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchweld._core.backend import use_kernels
+from torchweld._core.library import Function, allocate_like, operator, refuse_double_backward
+from torchweld._core.precision import compute_dtype, upcast
+from torchweld._engine.row_optimizer import update_in_backward
+from torchweld._engine.rows import RowGradient
+from torchweld._ops.embedding.lookup import reference
+from torchweld._ops.embedding.lookup.reference import Options, Trail
+
+
+class Route(NamedTuple):
+    """Where the table's gradient goes."""
+
+    sparse: bool
+    by_frequency: bool
+    updater: int | None
+
+
+@operator()
+def embedding_forward(
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None,
+    starts: Tensor | None,
+    scales: Tensor | None,
+    bags: int,
+    mode: str,
+    padding: int,
+    hashed: bool,
+    out_dtype: torch.dtype,
+    single: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The result, and the parts of a `Trail`."""
+    out = weight.new_empty(bags, weight.shape[1], dtype=out_dtype)
+    return (
+        out,
+        ids.new_empty(ids.shape, dtype=torch.int32 if weight.shape[0] < 2**31 else torch.int64),
+        allocate_like(ids, None if single else torch.int64),
+        allocate_like(out, torch.float32 if mode == "mean" else None, (bags,)),
+        allocate_like(out, torch.int64 if mode == "max" else None),
+    )
+
+
+@operator()
+def embedding_dense_gradient(
+    rows: Tensor,
+    values: Tensor,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    winners: Tensor | None,
+    total_rows: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return values.new_empty(total_rows, values.shape[1], dtype=dtype)
+
+
+@operator()
+def embedding_entries(
+    rows: Tensor,
+    values: Tensor,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    weight: Tensor | None,
+    entries_dtype: torch.dtype | None,
+    dots_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """What each id adds to its row; and its bag's gradient times that row, which is the gradient of its scale."""
+    shape = rows.shape[0], values.shape[1]
+    return allocate_like(values, entries_dtype, shape), allocate_like(values, dots_dtype, shape[:1])
+
+
+@operator()
+def embedding_update(
+    rows: Tensor,
+    values: Tensor,
+    sources: Tensor | None,
+    scales: Tensor | None,
+    winners: Tensor | None,
+    after: Tensor | None,
+    updater: int,
+) -> Tensor:
+    """A compiler sees no change to the table. The result keeps the call alive, and `after` keeps it in order."""
+    return values.new_empty((), dtype=torch.float32)
+
+
+def _scales(trail: Trail, scales: Tensor | None, by_frequency: bool, dtype: torch.dtype) -> Tensor | None:
+    if trail.counts is not None and trail.sources is not None and len(trail.counts):
+        scales = trail.counts.clamp(min=1).reciprocal()[trail.sources]
+    if by_frequency:
+        ordered = trail.rows.sort().values
+        uses = torch.searchsorted(ordered, trail.rows, right=True) - torch.searchsorted(ordered, trail.rows)
+        scales = (1 if scales is None else scales) / uses.to(dtype)
+    return scales
+
+
+def sparse_gradient(gradient: RowGradient, shape: torch.Size, dtype: torch.dtype, filler: int, gaps: bool) -> Tensor:
+    """Uncoalesced, as torch's is. If there are `gaps`, ids that add nothing become zeros on the row `filler`."""
+    rows = gradient.rows.long()
+    values: Any = gradient.values
+    if gaps or gradient.sources is not None or gradient.scales is not None:
+        rows = rows.where(rows >= 0, filler)
+        if use_kernels(values) and dtype != torch.float64:
+            values = embedding_entries(gradient.rows, values, gradient.sources, gradient.scales, None, dtype, None)[0]
+        else:
+            values = gradient.entries()
+    # A copy, since unscaling and clipping change a gradient in place.
+    values = values.to(dtype, copy=values is gradient.values, memory_format=torch.contiguous_format)
+    return torch.ops.aten._sparse_coo_tensor_unsafe(rows[None], values, shape, dtype=dtype, device=values.device)
+
+
+class Lookup(Function):
+    """With an updater, `weight` is detached and `anchor` takes its place in the graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        scales: Tensor | None,
+        anchor: Tensor | None,
+        ids: Tensor,
+        offsets: Tensor | None,
+        starts: Tensor | None,
+        options: Options,
+        route: Route,
+    ) -> Tensor:
+        ctx.on_kernels = use_kernels(weight) and options.out_dtype != torch.float64
+        if ctx.on_kernels:
+            single = offsets is None and bool(ids.shape[0] == options.bags)
+            out, *trail = embedding_forward(weight, ids, offsets, starts, scales, *options, single)
+        else:
+            out, (*trail,) = reference.lookup(weight, ids, offsets, starts, scales, options)
+        ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *trail)
+        ctx.shape, ctx.dtype, ctx.padding, ctx.route = weight.shape, weight.dtype, options.padding, route
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("embedding")
+        weight, scales, *parts = ctx.saved_tensors
+        trail, route, wide = Trail(*parts), ctx.route, compute_dtype(ctx.dtype)
+        grad_weight = grad_scales = grad_anchor = None
+        if ctx.needs_input_grad[1] and ctx.on_kernels:
+            _, grad_scales = embedding_entries(trail.rows, grad_out, trail.sources, None, weight, None, scales.dtype)
+        elif ctx.needs_input_grad[1]:
+            products = RowGradient(trail.rows, grad_out, trail.sources).entries() * upcast(weight[trail.rows])
+            grad_scales = products.sum(1).where(trail.rows >= 0, 0.0).to(scales.dtype)
+        scales = _scales(trail, scales, route.by_frequency, wide)
+        gradient = RowGradient(trail.rows, grad_out, trail.sources, scales, trail.winners)
+        if route.updater is not None and ctx.on_kernels:
+            grad_anchor = embedding_update(*gradient, grad_scales, route.updater)
+        elif route.updater is not None:
+            update_in_backward(route.updater, gradient)
+        elif ctx.needs_input_grad[0] and route.sparse:
+            grad_weight = sparse_gradient(gradient, ctx.shape, ctx.dtype, max(ctx.padding, 0), ctx.padding >= 0)
+        elif ctx.needs_input_grad[0] and ctx.on_kernels:
+            grad_weight = embedding_dense_gradient(*gradient, ctx.shape[0], ctx.dtype)
+        elif ctx.needs_input_grad[0]:
+            sums = grad_out.new_zeros(ctx.shape, dtype=wide)
+            grad_weight = sums.index_add_(0, trail.rows.clamp(min=0), gradient.entries().to(wide)).to(ctx.dtype)
+        return grad_weight, grad_scales, grad_anchor, None, None, None, None, None

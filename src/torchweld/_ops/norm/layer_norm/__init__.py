@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, alone or after bias, dropout and a residual."""

@@ -1,0 +1,1 @@
+"""The transducer's joint and loss."""
