@@ -6,7 +6,7 @@ from torch import Tensor
 from apex import _rules, _updates
 from apex._lists import Lists, TensorLists, named
 from apex._updates import group_of
-from torchweld._engine.settings import Number
+from torchweld._interop import Number
 
 _ADAM_LISTS = "grad target exp_avg exp_avg_sq"
 

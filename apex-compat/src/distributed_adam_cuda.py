@@ -8,7 +8,7 @@ from apex import _updates
 from apex._lists import TensorLists, named
 from apex._updates import group_of
 from fused_adam_cuda import maybe_cast_mt
-from torchweld._engine.settings import Number
+from torchweld._interop import Number
 
 _LISTS = "target exp_avg exp_avg_sq grad copy"
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from apex import _updates
 from apex._lists import TensorLists, named
 from fused_adam_cuda import maybe_cast_mt
-from torchweld._engine.settings import Number
+from torchweld._interop import Number
 
 
 def _gain(*numbers: Any) -> Number:

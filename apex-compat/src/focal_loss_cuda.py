@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.precision import upcast
-from torchweld._ops.loss.focal.padded import focal_sum_and_gradient
+from torchweld._interop import focal_sum_and_gradient, upcast
 from torchweld.optim import multi_tensor
 
 

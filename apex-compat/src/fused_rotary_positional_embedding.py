@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from apex.transformer.functional import fused_rope
-from torchweld._core.precision import upcast
+from torchweld._interop import upcast
 from torchweld.functional import rotary
 
 forward = torch.no_grad()(fused_rope.fused_apply_rotary_pos_emb)

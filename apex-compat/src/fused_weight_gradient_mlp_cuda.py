@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.checks import check_operand
-from torchweld._core.products import add_product_, as_matrix
+from torchweld._interop import add_product_, as_matrix, check_operand
 
 
 @torch.no_grad()

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from apex._dense import through_activation, through_product
-from torchweld._core.products import as_matrix
-from torchweld._ops.dense.linear.api import check_linear
+from torchweld._interop import as_matrix, check_linear, product_into
 
 ACTIVATIONS = ("identity", "relu", "sigmoid")
 _ALIGNMENT = 64  # Elements. cuBLAS is slower on matrices that start anywhere.
@@ -41,10 +40,7 @@ def forward(use_bias: int, activation: int, inputs: Sequence[Tensor]) -> list[Te
     workspace = hidden.new_empty(sum(_spans(len(hidden), weights)))
     for weight, bias, result in zip(weights, biases, _outputs(len(hidden), weights, out, workspace), strict=True):
         check_linear(("a weight", "a bias"), hidden, hidden.shape[1], weight, bias)
-        if bias is None:
-            torch.mm(hidden, weight.t(), out=result)
-        else:
-            (torch._addmm_activation if activation == 1 else torch.addmm)(bias, hidden, weight.t(), out=result)
+        product_into(result, hidden, weight.t(), bias, relu=activation == 1)
         if activation == 2:
             result.sigmoid_()
         elif activation == 1 and bias is None:

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_operand
-from torchweld._core.precision import upcast
-from torchweld._ops.attention.softmax.autograd import softmax_backward
+from torchweld._interop import check_operand, softmax_backward, upcast, use_kernels
 from torchweld.functional import masked_softmax
 
 

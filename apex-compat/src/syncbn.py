@@ -5,11 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_operand
-from torchweld._core.precision import upcast
-from torchweld._ops.norm.channel_norm import reference
-from torchweld._ops.norm.channel_norm.autograd import channel_gradient, channel_moments, channel_reduce, gapless
+from torchweld._interop import (
+    channel_gradient,
+    channel_moments,
+    channel_reduce,
+    check_operand,
+    gapless,
+    reference_moments,
+    upcast,
+    use_kernels,
+)
 from torchweld.functional import batch_norm
 
 _Sums = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -36,7 +41,7 @@ def welford_mean_var(input: Tensor) -> tuple[Tensor, Tensor]:
     if _on_kernels(input):
         mean, variance = channel_moments(gapless(input), None, None, input.shape[1], False, 0.0)
     else:
-        mean, variance = reference.moments(input, input.shape[1], False)
+        mean, variance = reference_moments(input, input.shape[1], False)
     return mean[0], variance[0]
 
 

@@ -3,12 +3,16 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_float, check_operand
-from torchweld._core.precision import upcast
-from torchweld._ops.loss.cross_entropy import reference
-from torchweld._ops.loss.cross_entropy.api import check_labels
-from torchweld._ops.loss.cross_entropy.autograd import cross_entropy_backward, cross_entropy_forward
+from torchweld._interop import (
+    check_float,
+    check_labels,
+    check_operand,
+    cross_entropy_backward,
+    cross_entropy_forward,
+    reference_cross_entropy,
+    upcast,
+    use_kernels,
+)
 
 _IGNORED = -100
 
@@ -28,7 +32,7 @@ def forward(logits: Tensor, labels: Tensor, smoothing: float, half_to_float: boo
     if use_kernels(logits):
         losses, _, statistics = cross_entropy_forward(*arguments)
         return losses.flatten(), statistics.sum((1, 2))
-    return reference.cross_entropy(*arguments)[0].flatten(), upcast(logits).logsumexp(1).where(labels != _IGNORED, 0.0)
+    return reference_cross_entropy(*arguments)[0].flatten(), upcast(logits).logsumexp(1).where(labels != _IGNORED, 0.0)
 
 
 @torch.no_grad()

@@ -5,10 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
-from torchweld._core.precision import upcast
-from torchweld._core.products import as_matrix
-from torchweld._ops.dense.pointwise.autograd import pointwise_backward
+from torchweld._interop import as_matrix, input_gradient, pointwise_backward, product, upcast, use_kernels
 
 _SLOPES: dict[str, Any] = {
     "identity": lambda grad, _: grad,
@@ -32,4 +29,4 @@ def through_activation(grad: Tensor, saved: Tensor, activation: str, has_bias: b
 
 def through_product(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of a linear layer's input and weight."""
-    return grad @ weight, as_matrix(grad).t() @ as_matrix(input)
+    return input_gradient(grad, weight, grad.dtype), product(as_matrix(grad).t(), as_matrix(input), grad.dtype)

@@ -8,11 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchweld._engine import tables
-from torchweld._engine.bucket import Bucket, Controls
-from torchweld._engine.rule import NO_FLAGS, Flags, Rule
-from torchweld._engine.settings import Number
-from torchweld._engine.sorter import Columns, Sorter
+from torchweld._interop import NO_FLAGS, Bucket, Columns, Controls, Flags, Number, Rule, Sorter, integer_table, upload
 
 Tensors = Sequence[Tensor]
 TensorLists = Sequence[Tensors]
@@ -51,7 +47,7 @@ def _all_paired(columns: Columns) -> Columns:
 def _table(numbers: Sequence[Number], device: torch.device, dtype: torch.dtype) -> Tensor:
     remote = {slot: value for slot, value in enumerate(numbers) if isinstance(value, Tensor) and not value.is_cpu}
     row = [0.0 if slot in remote else float(value) for slot, value in enumerate(numbers)]
-    table = tables.upload(np.array([row], dtype=np.float64 if dtype == torch.float64 else np.float32), device)
+    table = upload(np.array([row], dtype=np.float64 if dtype == torch.float64 else np.float32), device)
     for slot, value in remote.items():
         table[0, slot].copy_(value.reshape(()))
     return table
@@ -92,7 +88,7 @@ class Lists:
                 raise ValueError(f"there must be a value for each of the {self.count} tensors, got {len(per_tensor)}")
             per_tensor = per_tensor.to(bucket.device, bucket.dtype).contiguous()
             if len(bucket.slots) < self.count:
-                per_tensor = per_tensor[tables.integers(bucket.slots, bucket.device)]
+                per_tensor = per_tensor[integer_table(bucket.slots, bucket.device)]
         return {"state": self._present(state), "sums": per_tensor}
 
     def _mark_written(self, names: Sequence[str]) -> None:
@@ -117,5 +113,5 @@ class Lists:
         if len(parts) < 2:
             return parts[0] if parts else torch.zeros(0, terms)
         device, slots = parts[0].device, [slot for bucket in buckets for slot in bucket.slots]
-        order = tables.integers(sorted(range(len(slots)), key=slots.__getitem__), device)
+        order = integer_table(sorted(range(len(slots)), key=slots.__getitem__), device)
         return torch.cat([part.to(device) for part in parts])[order]

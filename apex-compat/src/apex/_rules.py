@@ -7,11 +7,17 @@ from typing import Any
 
 import torch
 
-from torchweld.optim._adagrad import adagrad_rule
-from torchweld.optim._adam import direction, moments, rate
-from torchweld.optim._lamb import advance_moments, apply_trusted, trust_ratio
-from torchweld.optim._novograd import novograd_rule
-from torchweld.optim._sgd import sgd_rule
+from torchweld._interop import (
+    adagrad_rule,
+    advance_moments,
+    apply_trusted,
+    direction,
+    moments,
+    novograd_rule,
+    rate,
+    sgd_rule,
+    trust_ratio,
+)
 
 
 def _broken(x: Any) -> Any:

@@ -12,10 +12,7 @@ from torch import Tensor
 
 from apex import _rules
 from apex._lists import Lists, Tensors
-from torchweld._engine.rule import Flags, Rule, absolute_gradient
-from torchweld._engine.settings import Group, Number
-from torchweld._engine.sorter import Columns
-from torchweld.optim._adam import beta_numbers
+from torchweld._interop import Columns, Flags, Number, ParamGroup, Rule, absolute_gradient, beta_numbers
 
 _STATE = ("exp_avg", "exp_avg_sq", "copy")
 _ANY_RATIO = {"min_trust_ratio": 0.0, "max_trust_ratio": math.inf}
@@ -23,7 +20,7 @@ _ANY_RATIO = {"min_trust_ratio": 0.0, "max_trust_ratio": math.inf}
 
 def group_of(
     lr: Number, beta1: float, beta2: float, eps: float, step: Any, bias_correction: Any, decay: float
-) -> Group:
+) -> ParamGroup:
     return {
         "lr": lr, "betas": (float(beta1), float(beta2)), "eps": eps, "step": step,
         "bias_correction": bias_correction, "weight_decay": decay,
@@ -36,20 +33,25 @@ def _flags(columns: Columns, **flags: Any) -> Flags:
 
 
 def _moment_lists(
-    columns: Columns, group: Group, gain: Number, skip: Tensor | None, correction: str, **flags: bool
+    columns: Columns, group: ParamGroup, gain: Number, skip: Tensor | None, correction: str, **flags: bool
 ) -> Lists:
     numbers = {**beta_numbers(group), "step": group["step"], "gain": gain, **_ANY_RATIO}
     correction = correction if group["bias_correction"] else "none"
     return Lists(columns, numbers, _flags(columns, bias_correction=correction, clips_sigmas=False, **flags), skip)
 
 
-def adam(columns: Columns, group: Group, decoupled: Any, gain: Number = 1.0, skip: Tensor | None = None) -> None:
+def adam(columns: Columns, group: ParamGroup, decoupled: Any, gain: Number = 1.0, skip: Tensor | None = None) -> None:
     flags = {"decoupled_weight_decay": bool(decoupled), "eps_inside_sqrt": False}
     _moment_lists(columns, group, gain, skip, "moments", **flags).update(_rules.adam, _STATE)
 
 
 def early_adam(
-    columns: Columns, group: Group, eps_mode: int, scale: Number, rule: Rule = _rules.adam, skip: Tensor | None = None
+    columns: Columns,
+    group: ParamGroup,
+    eps_mode: int,
+    scale: Number,
+    rule: Rule = _rules.adam,
+    skip: Tensor | None = None,
 ) -> None:
     """The Adam of `apex.contrib`, whose bias correction scales the whole step."""
     flags = {"decoupled_weight_decay": True, "eps_inside_sqrt": not eps_mode}
@@ -57,7 +59,7 @@ def early_adam(
 
 
 def sgd(
-    columns: Columns, group: Group, first_run: Any, decay_last: Any, gain: Number = 1.0, skip: Tensor | None = None
+    columns: Columns, group: ParamGroup, first_run: Any, decay_last: Any, gain: Number = 1.0, skip: Tensor | None = None
 ) -> None:
     numbers = {name: group[name] for name in ("lr", "weight_decay", "momentum")}
     numbers |= {"undamped": 1 - group["dampening"], "first_run": bool(first_run), "gain": gain}
@@ -66,7 +68,7 @@ def sgd(
     Lists(columns, numbers, flags, skip).update(_rules.sgd, ["momentum_buffer", "copy"] if momentum else ["copy"])
 
 
-def adagrad(columns: Columns, group: Group, decoupled: Any) -> None:
+def adagrad(columns: Columns, group: ParamGroup, decoupled: Any) -> None:
     numbers = {name: group[name] for name in ("lr", "weight_decay", "eps")} | {"lr_decay": 0.0, "step": 1.0}
     Lists(columns, numbers, Flags(decoupled_weight_decay=bool(decoupled))).update(_rules.adagrad, ["sum"])
 
@@ -86,7 +88,7 @@ def novograd_norms(grads: Tensors, norm_type: float) -> Tensor:
 
 
 @torch.no_grad()
-def novograd(columns: Columns, group: Group, decoupled: Any, averages: Tensor) -> None:
+def novograd(columns: Columns, group: ParamGroup, decoupled: Any, averages: Tensor) -> None:
     """`averages` holds each tensor's running norm, and is updated in place."""
     if averages.shape != (len(columns["target"]),):
         raise ValueError(f"there must be a norm for each of {len(columns['target'])} tensors, got {averages.numel()}")
@@ -109,7 +111,7 @@ def clip_factor(norm: Number, limit: Number | None) -> Number:
 
 
 def lamb(
-    columns: Columns, group: Group, decoupled: Any, use_nvlamb: Any, gain: Number, skip: Tensor | None = None
+    columns: Columns, group: ParamGroup, decoupled: Any, use_nvlamb: Any, gain: Number, skip: Tensor | None = None
 ) -> Tensor:
     """Returns the sums of squares of each weight and each update."""
     flags = {"decoupled_weight_decay": bool(decoupled), "eps_inside_sqrt": False, "always_adapt": bool(use_nvlamb)}
@@ -125,7 +127,7 @@ def _per_tensor(like: Tensor, *values: Number) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*parts), 1)
 
 
-def _moment_numbers(group: Group) -> Tensor:
+def _moment_numbers(group: ParamGroup) -> Tensor:
     """Each tensor's beta1, beta2, 1/c1, 1/c2, eps and decay."""
     decay = group["weight_decay"]
     beta1, beta2, step, corrects, _ = _per_tensor(
@@ -135,14 +137,14 @@ def _moment_numbers(group: Group) -> Tensor:
     return _per_tensor(decay, beta1, beta2, first, second, group["eps"], decay)
 
 
-def adam_by_tensor(columns: Columns, group: Group, eps_mode: int, gain: Number) -> None:
+def adam_by_tensor(columns: Columns, group: ParamGroup, eps_mode: int, gain: Number) -> None:
     """AdamW, in which any hyperparameter but the rate may be a vector."""
     lists = Lists(columns, {"lr": group["lr"], "gain": gain}, _flags(columns, eps_inside_sqrt=not eps_mode))
     lists.update(_rules.adam_by_tensor, _STATE, _moment_numbers(group))
 
 
 def lamb_direction(
-    columns: Columns, group: Group, decoupled: Any, gain: Number = 1.0, skip: Tensor | None = None
+    columns: Columns, group: ParamGroup, decoupled: Any, gain: Number = 1.0, skip: Tensor | None = None
 ) -> None:
     """LAMB's first half, from the list "weight" to the target. Any hyperparameter may be a vector."""
     lists = Lists(columns, {"gain": gain}, Flags(decoupled_weight_decay=bool(decoupled)), skip)

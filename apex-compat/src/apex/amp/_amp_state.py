@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from apex.amp._casts import AmpHandle
-from torchweld._core.collectives import has_ranks, place_in
+from torchweld._interop import has_ranks, place_in
 
 
 class AmpState:

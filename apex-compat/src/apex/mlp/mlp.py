@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mlp_cuda
-from torchweld._core.library import refuse_double_backward
+from torchweld._interop import refuse_double_backward
 from torchweld.functional import mlp
 
 _CODES = {"none": 0, "relu": 1, "sigmoid": 2}

@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
-from torchweld._core.checks import check_float, check_operand
-from torchweld._core.library import dtype_of, refuse_double_backward
-from torchweld._core.precision import upcast
-from torchweld._ops.norm.layer_norm import reference
-from torchweld._ops.norm.layer_norm.autograd import norm_backward, norm_forward
+from torchweld._interop import (
+    check_float,
+    check_operand,
+    dtype_of,
+    norm_backward,
+    norm_forward,
+    reference_norm,
+    refuse_double_backward,
+    upcast,
+    use_kernels,
+)
 
 Shape = int | Sequence[int]
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
@@ -51,7 +56,7 @@ def forward(
     rows = upcast(input).reshape(math.prod(input.shape[:-dims]), math.prod(input.shape[-dims:]))
     mean = rows.mean(1) if center else rows.new_zeros(len(rows))
     scale = ((rows - mean[:, None]).square().mean(1) + eps).rsqrt()
-    return reference.norm(input, weight, bias, dims, eps, center, dtype), torch.stack([mean, scale], 1)
+    return reference_norm(input, weight, bias, dims, eps, center, dtype), torch.stack([mean, scale], 1)
 
 
 def apart(out: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:

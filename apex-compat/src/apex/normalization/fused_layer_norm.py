@@ -7,7 +7,7 @@ from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
 from apex.normalization._passes import NormFunction, Shape, features_of, forward_and_save, output_dtype
-from torchweld._core.precision import autocast_dtype
+from torchweld._interop import autocast_dtype
 from torchweld.functional import layer_norm, rms_norm
 
 

@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from torchweld._core.precision import compute_dtype
-from torchweld._core.sharding import is_sharded, placed_like, sharded_like
-from torchweld._engine.optimizer import check_range
-from torchweld._engine.settings import Group
-from torchweld.optim._adam import check_betas
+from torchweld._interop import (
+    ParamGroup,
+    check_betas,
+    check_range,
+    compute_dtype,
+    is_sharded,
+    placed_like,
+    sharded_like,
+)
 
 Closure = Callable[[], Any] | None
 MASTER = "master_param"
@@ -29,7 +33,7 @@ def evaluate(closure: Closure) -> Any:
         return None if closure is None else closure()
 
 
-def check_group(group: Group) -> None:
+def check_group(group: ParamGroup) -> None:
     for name in ("lr", "weight_decay"):
         check_range(name, group[name])
     if "betas" in group:
@@ -48,7 +52,7 @@ class ListOptimizer(Optimizer):
     set_grad_none = True
     capturable = False
 
-    def __init__(self, params: Any, defaults: Group) -> None:
+    def __init__(self, params: Any, defaults: ParamGroup) -> None:
         super().__init__(params, defaults)
         device = next((param.device for group in self.param_groups for param in group["params"]), None)
         self._dummy_overflow_buf = torch.zeros(1, dtype=torch.int32, device=device)
@@ -58,7 +62,7 @@ class ListOptimizer(Optimizer):
         options = {name: value for name, value in vars(self).items() if isinstance(value, int | float | torch.dtype)}
         return {**super().__getstate__(), **options, "_dummy_overflow_buf": self._dummy_overflow_buf}
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         if isinstance(param_group, dict):
             merged = {**self.defaults, **param_group}
             if isinstance(merged["lr"], int | float | Tensor):  # Torch names a rate that is required and missing.
@@ -66,7 +70,7 @@ class ListOptimizer(Optimizer):
         super().add_param_group(param_group)
         self._place_counters(self.param_groups[-1])
 
-    def _place_counters(self, group: Group) -> None:
+    def _place_counters(self, group: ParamGroup) -> None:
         """A capturable group has its own rate and step count on the device, and any other counts on the host."""
         if self.capturable:
             device = next((param.device for some in (group, *self.param_groups) for param in some["params"]), None)
@@ -91,13 +95,13 @@ class ListOptimizer(Optimizer):
             state[MASTER] = param.detach().float()
         return state
 
-    def _with_gradients(self, group: Group) -> list[Tensor]:
+    def _with_gradients(self, group: ParamGroup) -> list[Tensor]:
         params = [param for param in group["params"] if param.grad is not None]
         if any(param.grad.is_sparse for param in params):
             raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
         return params
 
-    def _stepping(self) -> list[tuple[Group, list[Tensor]]]:
+    def _stepping(self) -> list[tuple[ParamGroup, list[Tensor]]]:
         """Each group with its parameters that have gradients, all checked before any is changed."""
         return [(group, self._with_gradients(group)) for group in self.param_groups]
 
@@ -114,7 +118,7 @@ class ListOptimizer(Optimizer):
         if params:
             yield self._columns(params)
 
-    def _count_step(self, group: Group, skip: Tensor | None = None) -> None:
+    def _count_step(self, group: ParamGroup, skip: Tensor | None = None) -> None:
         if not self.capturable:
             group["step"] = group.get("step", 0) + 1
             return

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 import amp_C
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate, refuse_amsgrad
-from torchweld._core.sharding import placed_like
+from torchweld._interop import placed_like
 
 
 class FusedLAMB(ListOptimizer):

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex.optimizers._base import Closure, evaluate
 from apex.optimizers.fused_lamb import FusedLAMB
-from torchweld._engine.settings import Group
+from torchweld._interop import ParamGroup
 
 
 class FusedMixedPrecisionLamb(FusedLAMB):
@@ -42,7 +42,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
     def reduced_precision_dtype(self) -> torch.dtype | None:
         return self._master_dtype if self._master_dtype.itemsize == 2 else None
 
-    def _place_counters(self, group: Group) -> None:
+    def _place_counters(self, group: ParamGroup) -> None:
         group.setdefault("step", self._first_step)
         super()._place_counters(group)
 

@@ -8,8 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate, refuse_amsgrad
-from torchweld._core.sharding import placed_like
-from torchweld._engine.settings import Group
+from torchweld._interop import ParamGroup, placed_like
 
 
 class FusedNovoGrad(ListOptimizer):
@@ -47,13 +46,13 @@ class FusedNovoGrad(ListOptimizer):
         }  # fmt: skip
         super().__init__(params, defaults)
 
-    def _first_norm(self, group: Group, param: Tensor) -> Tensor:
+    def _first_norm(self, group: ParamGroup, param: Tensor) -> Tensor:
         if group["init_zero"] or param.grad is None:
             return torch.zeros((), device=param.device)
         measured = _updates.novograd_norms([placed_like(param.grad, param)], group["norm_type"])[0].float()
         return measured.sqrt() if group["norm_type"] == 2 else measured
 
-    def _update(self, group: Group, kind: int) -> None:
+    def _update(self, group: ParamGroup, kind: int) -> None:
         params = [param for param in group["params"] if (param.itemsize != 2) == kind]
         active = [param for param in params if param.grad is not None]
         if not active:

@@ -9,8 +9,7 @@ from torch.optim.optimizer import ParamsT, required  # type: ignore[attr-defined
 
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate
-from torchweld._engine.optimizer import check_range
-from torchweld._engine.settings import Group, Number
+from torchweld._interop import Number, ParamGroup, check_range
 
 
 class FusedSGD(ListOptimizer):
@@ -38,7 +37,7 @@ class FusedSGD(ListOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"nesterov": nesterov})
 
-    def _update(self, group: Group, params: Sequence[Tensor], scale: Number, **more: Sequence[Tensor]) -> None:
+    def _update(self, group: ParamGroup, params: Sequence[Tensor], scale: Number, **more: Sequence[Tensor]) -> None:
         """A parameter's first step sets its momentum to the gradient, so those go in a launch of their own."""
         fresh = [self.state[param].get("momentum_buffer") is None for param in params]
         columns = self._columns(params, more.get("grad")) | more

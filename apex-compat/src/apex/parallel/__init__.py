@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from apex.parallel import LARC
 from apex.parallel.distributed import DistributedDataParallel, Reducer
 from apex.parallel.optimized_sync_batchnorm import SyncBatchNorm
-from torchweld._core.collectives import Group, place_in
+from torchweld._interop import Group, place_in
 
 __all__ = [
     "LARC",

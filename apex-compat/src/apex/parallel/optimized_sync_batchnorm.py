@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from torchweld import nn
-from torchweld._core.collectives import Group
-from torchweld._ops.norm.channel_norm.api import run_batch_norm
+from torchweld._interop import Group, run_batch_norm
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):

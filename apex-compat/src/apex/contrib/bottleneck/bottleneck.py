@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._core.convolution import convolve
-from torchweld._core.library import refuse_double_backward
+from torchweld._interop import convolve, refuse_double_backward
 from torchweld.nn import FrozenBottleneck
 
 

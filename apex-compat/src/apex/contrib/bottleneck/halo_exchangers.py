@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.collectives import Group
-from torchweld._distributed.transports import AllGather, SendReceive, Transfer, Transport
+from torchweld._interop import AllGather, Group, SendReceive, Transfer, Transport
 
 
 class HaloExchanger:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchweld._ops.loss.focal.padded import focal_sum
+from torchweld._interop import focal_sum
 
 
 def focal_loss(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.checks import check_choice
+from torchweld._interop import check_choice
 from torchweld.functional import group_norm
 
 _ACTIVATIONS = {"": "identity", "silu": "silu", "swish": "silu"}

@@ -9,12 +9,17 @@ from torch import Tensor
 
 from apex._masks import hiding
 from apex.normalization import FusedLayerNorm
-from torchweld._core.checks import check_choice, check_probability
-from torchweld._core.precision import autocast_dtype
-from torchweld._ops.dense.linear.steps import project_heads
-from torchweld._ops.norm.layer_norm.api import normalize
-from torchweld._transformer.attention import check_input, context_of
-from torchweld._transformer.masks import check_masks, merge_masks
+from torchweld._interop import (
+    autocast_dtype,
+    check_choice,
+    check_input,
+    check_masks,
+    check_probability,
+    context_of,
+    merge_masks,
+    normalize,
+    project_heads,
+)
 from torchweld.functional import dropout_add, linear
 
 

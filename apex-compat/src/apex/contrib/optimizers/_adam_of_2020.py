@@ -10,8 +10,7 @@ import fused_adam_cuda
 from apex import _rules, _updates
 from apex.contrib.optimizers._global_scale import GloballyScaled
 from apex.optimizers._base import Closure
-from torchweld._core.sharding import local
-from torchweld._engine.settings import Group
+from torchweld._interop import ParamGroup, local
 
 _COLUMNS = ("exp_avg", "exp_avg_sq", "master")
 
@@ -24,7 +23,7 @@ class AdamOf2020(GloballyScaled):
     _has_overflow = False
     _can_undo = False
 
-    def _numbers(self, group: Group) -> Group:
+    def _numbers(self, group: ParamGroup) -> ParamGroup:
         numbers = super()._numbers(group)
         if self._is_of_2020:
             numbers["bias_correction"] = "step" if group["bias_correction"] else False
@@ -80,7 +79,7 @@ class AdamOf2020(GloballyScaled):
         self._can_undo = False
         self.zero_grad()
 
-    def _undo(self, shard: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group) -> None:
+    def _undo(self, shard: Tensor, grad: Tensor, state: dict[str, Tensor], group: ParamGroup) -> None:
         tensors = {"target": shard, "grad": grad} | {name: state[name] for name in _COLUMNS if name in state}
         columns, step = {name: [local(tensor)] for name, tensor in tensors.items()}, local(state["step"])
         _updates.early_adam(columns, {**group, "step": step}, self.eps_mode, 1 / self._inner.gain, _rules.undo_adam)

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchweld._engine import reference
-from torchweld._engine.settings import Group
+from torchweld._interop import ParamGroup, join_weight
 
 _SHARDS = {
     "param": "params_shard", "remainder": "param_remainders_shard", "exp_avg": "exp_avg_shard",
@@ -79,11 +78,11 @@ def _entry(key: Any, param: Tensor, pieces: list[_Piece]) -> dict[str, Tensor]:
     if "remainder" in entry:
         if param.dtype != torch.bfloat16:
             raise ValueError(f"the state holds remainders of bf16 weights, but parameter {key} is {param.dtype}")
-        entry["param"] = reference.join_weight(param.detach().cpu(), entry.pop("remainder"), "remainder")
+        entry["param"] = join_weight(param.detach().cpu(), entry.pop("remainder"), "remainder")
     return entry
 
 
-def whole_from_buckets(saved: dict[str, Any], groups: list[Group], shards: Any, owner: type) -> dict[str, Any]:
+def whole_from_buckets(saved: dict[str, Any], groups: list[ParamGroup], shards: Any, owner: type) -> dict[str, Any]:
     """Format 2. A state that was not gathered is this rank's, and the others come from the process group `shards`."""
     if "gathered_states" in saved:
         states = [_unpickled(data, owner) for data in saved["gathered_states"]]

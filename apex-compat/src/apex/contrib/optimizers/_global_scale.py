@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from apex.contrib.optimizers._sharded import ShardedOptimizer
 from apex.optimizers._base import Closure, evaluate
-from torchweld._core.collectives import place_in
+from torchweld._interop import place_in
 
 
 def mesh_of_runs(dwu_group_size: int, device: torch.device) -> DeviceMesh | None:

@@ -13,11 +13,7 @@ from torch.optim import Optimizer
 from apex.contrib.optimizers._flat_shards import FlatLayout, whole_from_flat
 from apex.optimizers._base import Closure, check_group, evaluate
 from torchweld import distributed
-from torchweld._core.collectives import stacked_over_ranks
-from torchweld._core.sharding import local
-from torchweld._engine import reference
-from torchweld._engine.bucket import Bucket, Controls
-from torchweld._engine.settings import Group
+from torchweld._interop import Bucket, Controls, ParamGroup, join_weight, local, stacked_over_ranks, truncate
 from torchweld.optim import multi_tensor
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -47,7 +43,7 @@ class ShardedOptimizer(Optimizer):
     _flat_layout = FlatLayout()
 
     def __init__(
-        self, params: Any, defaults: Group, build: Callable[[list[Group]], Any], averages: bool = True
+        self, params: Any, defaults: ParamGroup, build: Callable[[list[ParamGroup]], Any], averages: bool = True
     ) -> None:
         super().__init__(params, defaults)
         self._inner = build([{"params": group["params"]} for group in self.param_groups])
@@ -65,7 +61,7 @@ class ShardedOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(f"{type(self).__name__} cannot be copied or pickled: save its state_dict()")
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
         if hasattr(self, "_inner"):
@@ -94,7 +90,7 @@ class ShardedOptimizer(Optimizer):
             multi_tensor.scale(list(grads.values()), 1 / mesh.size(0), out=list(grads.values()))
         return norm
 
-    def _numbers(self, group: Group) -> Group:
+    def _numbers(self, group: ParamGroup) -> ParamGroup:
         return {name: group[name] for name in self.defaults.keys() - {"max_grad_norm"}}
 
     @torch._disable_dynamo
@@ -129,7 +125,7 @@ class ShardedOptimizer(Optimizer):
         names = self._inner.state.get(param, {}).keys() & {*_MOMENTS, "master", "remainder"}
         state = {name: self._whole(self._inner.state[param][name]) for name in sorted(names)}
         precision = next(iter(names - set(_MOMENTS)), None)
-        weight = reference.join_weight(param.detach(), state.get(precision or ""), precision)
+        weight = join_weight(param.detach(), state.get(precision or ""), precision)
         moments = {name: state[name] if name in state else torch.zeros_like(weight) for name in _MOMENTS}
         return {name: value.to("cpu", copy=True) for name, value in {"param": weight, **moments}.items()}
 
@@ -162,11 +158,11 @@ class ShardedOptimizer(Optimizer):
         precision = self._inner.defaults["precision"] if param.itemsize == 2 else None
         if precision == "remainder":
             weight = weight.float()
-            high = reference.truncate(weight, 0x8000, torch.bfloat16)
+            high = truncate(weight, 0x8000, torch.bfloat16)
             return entry | {"param": high, "remainder": weight.view(torch.int32).short()}
         return entry | {"param": weight} | ({"master": weight.float()} if precision else {})
 
-    def _groups_and_state(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
+    def _groups_and_state(self, state_dict: dict[str, Any]) -> tuple[list[ParamGroup], dict[Any, Any]]:
         """As format 2 has them."""
         if "fp32_p" in state_dict:
             whole = whole_from_flat(state_dict, list(self.parameters()), self._flat_layout)

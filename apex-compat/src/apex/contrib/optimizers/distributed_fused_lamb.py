@@ -11,7 +11,7 @@ from apex.contrib.optimizers._flat_shards import FlatLayout
 from apex.contrib.optimizers._global_scale import GloballyScaled, mesh_of_runs
 from apex.contrib.optimizers._sharded import DrivenLAMB
 from apex.optimizers._base import Closure
-from torchweld._engine.settings import Group
+from torchweld._interop import ParamGroup
 
 
 class DistributedFusedLAMB(GloballyScaled):
@@ -58,7 +58,7 @@ class DistributedFusedLAMB(GloballyScaled):
                 "the averaged gradients are clipped, and every step gathers the weights in their own dtype"
             )
 
-        def build(groups: list[Group]) -> DrivenLAMB:
+        def build(groups: list[ParamGroup]) -> DrivenLAMB:
             mesh = mesh_of_runs(dwu_group_size, next(self.parameters()).device)
             return DrivenLAMB(
                 groups, mesh=mesh, precision="master", decoupled_weight_decay=adam_w_mode, always_adapt=use_nvlamb
@@ -76,7 +76,7 @@ class DistributedFusedLAMB(GloballyScaled):
             order = sorted(order, key=param_order.__getitem__) if param_order else order
         self._flat_layout = FlatLayout(dwu_num_blocks * dwu_num_chunks, dwu_group_size, order)
 
-    def _numbers(self, group: Group) -> Group:
+    def _numbers(self, group: ParamGroup) -> ParamGroup:
         assigned = torch.as_tensor(self._lr, device=self._device)
         return super()._numbers(group) | {"lr": torch.where(assigned.isnan(), group["lr"], assigned)}
 

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from apex import _updates
 from apex.optimizers._base import Closure, ListOptimizer, evaluate, refuse_amsgrad
-from torchweld.compat.deepspeed._handed import clipped_scale, handed
+from torchweld._interop import clipped_scale, handed
 
 
 class FusedAdam(ListOptimizer):

@@ -6,7 +6,7 @@ import torch
 
 from apex import optimizers
 from apex.optimizers._base import Closure, evaluate
-from torchweld.compat.deepspeed._handed import handed
+from torchweld._interop import handed
 
 
 class FusedSGD(optimizers.FusedSGD):

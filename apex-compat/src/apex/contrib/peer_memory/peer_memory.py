@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchweld._core.collectives import place_in
+from torchweld._interop import place_in
 
 _ALIGNMENT = 256
 

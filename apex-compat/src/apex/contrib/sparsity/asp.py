@@ -12,8 +12,7 @@ from apex._masters import copy_into
 from apex.amp._process_optimizer import intercept
 from apex.contrib.sparsity._permutation import InputRecorder, reorder_channels
 from apex.contrib.sparsity.sparse_masklib import PATTERNS, create_mask
-from torchweld._core.checks import check_choice
-from torchweld._engine.masking import zero_masked_
+from torchweld._interop import check_choice, zero_masked_
 
 _WEIGHT_NAMES: dict[type[nn.Module], Sequence[str]] = {
     **dict.fromkeys((nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d), ("weight",)),

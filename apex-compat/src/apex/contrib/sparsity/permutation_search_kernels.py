@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchweld._core.checks import check_choice
+from torchweld._interop import check_choice
 from torchweld.sparsity import search_permutation
 
 _STRATEGIES = {"exhaustive": "exhaustive", "progressive channel swap": "swap"}

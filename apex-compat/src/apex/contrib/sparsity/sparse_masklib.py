@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._core.checks import check_choice
+from torchweld._interop import check_choice
 from torchweld.sparsity import mask_2_4
 
 PATTERNS = {"m4n2_1d": "1d", "m4n2_2d_best": "2d", "m4n2_2d_greedy": "2d"}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._ops.speech.joint.api import padded_joint
+from torchweld._interop import padded_joint
 from torchweld.functional import rnnt_loss
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchweld._core.precision import compute_dtype
+from torchweld._interop import compute_dtype
 from torchweld.functional import cross_entropy
 
 
