@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,16 +46,35 @@ class Kernel:
     It runs on the device of its first argument and on that device's current stream. The grid has one axis, because
     the others end at 65,535. An argument annotated `tl.int64` is a count that changes between calls, so Triton is told
     not to specialize on it. Constants come last and are passed by keyword, like `num_warps`.
+
+    A profile shows the function's name, which is `<op>_<direction>[_<stage>]_kernel`. A kernel that serves several ops
+    or both directions is decorated with `Kernel.named`.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], name_variant: Callable[..., str] | None = None) -> None:
         parameters = inspect.signature(function).parameters
         counts = [name for name, parameter in parameters.items() if parameter.annotation is tl.int64]
         self.name = f"{function.__module__}.{function.__name__}"
-        self.jit = triton.jit(function, do_not_specialize=counts)
+        self._name_variant = name_variant or (lambda: function.__name__)
+        self.jit = triton.jit(
+            function, do_not_specialize=counts, repr=lambda build: self.profile_name(build.signature | build.constants)
+        )
         self._constant_slots = [None for parameter in parameters.values() if parameter.annotation is tl.constexpr]
         self._specialized = [index for index, entry in enumerate(parameters.values()) if entry.annotation is tl.tensor]
         self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    @classmethod
+    def named(cls, name_variant: Callable[..., str]) -> Callable[[Callable[..., None]], "Kernel"]:
+        """Decorates a kernel whose variants have names of their own in a profile, at no cost to a launch.
+
+        `name_variant` takes any of the kernel's parameters, by name, and returns the whole name. It may read constants,
+        and whether another argument is None: `lambda CENTER, residual: ...`.
+        """
+        return lambda function: cls(function, name_variant)
+
+    def profile_name(self, arguments: Mapping[str, Any]) -> str:
+        """The name of the variant that these arguments select."""
+        return self._name_variant(*(arguments[name] for name in inspect.signature(self._name_variant).parameters))
 
     def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
         if programs == 0:
