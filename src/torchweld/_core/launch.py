@@ -1,6 +1,5 @@
 """The one seam through which every kernel is launched, and the integer helpers of launchers."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.backend import interpreting
+from torchweld._core.cards import card_of
 from torchweld._core.versions import build_launcher_meanwhile, direct_launch
 
 # On AMD cards Triton also specializes on the size of each tensor's storage, which `_describe` does not track.
@@ -116,9 +116,8 @@ def next_power_of_2(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
-@functools.cache
 def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return card_of(device).multiprocessors
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
