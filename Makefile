@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 
-.PHONY: demo venv test test-apex lint docs
+.PHONY: demo venv test test-full test-apex lint docs
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/torchweld train bert
@@ -12,7 +12,10 @@ demo: $(VENV)/.installed
 venv: $(VENV)/.installed
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS)
+	$(VENV)/bin/pytest -q -n auto --maxprocesses 16 -m "not full" $(TESTS)
+
+test-full: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n auto --maxprocesses 16 $(TESTS)
 
 # An importable apex changes what other libraries do, so it and the programs that use it go in a folder of their own.
 test-apex: $(VENV)/.installed

@@ -19,9 +19,9 @@ from triton.compiler.code_generator import CodeGenerator
 
 from torchweld import functional, nn, optim, sparsity
 from torchweld._bench.accuracy import evaluate
-from torchweld._bench.case import Maker
 from torchweld._bench.cases import CASES
 from torchweld._core import backend, launch
+from torchweld._core.case import Maker
 from torchweld._ops.attention.varlen.batched import attend_if_faster
 from torchweld._ops.blocksparse.pruning.autograd import kept_sums
 from torchweld._ops.blocksparse.rows.api import copy_closed_

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._bench.cases.optimizers import BERT_LARGE, parameters_with_gradients
+from torchweld._bench.suite.optimizers import BERT_LARGE, parameters_with_gradients
 
 Run = Callable[[], Any]
 Pair = tuple[Run, Run]  # The adapter's and torchweld's. They return equal results.

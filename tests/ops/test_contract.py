@@ -10,8 +10,8 @@ from support import DEVICE, DTYPES, HALF, OperatorCalls, assert_same, maker
 from torch.utils.checkpoint import checkpoint
 
 from torchweld._bench.accuracy import SEED, check_case, evaluate
-from torchweld._bench.case import as_tuple, leaves, map_tensors
 from torchweld._bench.cases import CASES
+from torchweld._core.case import as_tuple, leaves, map_tensors
 
 pytestmark = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 LARGE_BATCH = 41 if DEVICE.type == "cuda" else 11  # The interpreter takes one program at a time.

@@ -5,8 +5,8 @@ import torch
 from support import assert_same, capture, maker, no_sync
 
 from torchweld._bench.accuracy import check_case, evaluate
-from torchweld._bench.case import Maker, as_tuple, leaves, map_tensors
 from torchweld._bench.cases import CASES
+from torchweld._core.case import Maker, as_tuple, leaves, map_tensors
 
 pytestmark = pytest.mark.gpu
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

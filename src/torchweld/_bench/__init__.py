@@ -1,1 +1,1 @@
-"""What `torchweld bench` runs, and the case records that it shares with the tests."""
+"""What `torchweld bench` runs, and the accuracy check that it shares with the tests."""

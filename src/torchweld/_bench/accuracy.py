@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._bench.case import Case, Inputs, as_tuple, leaves, map_tensors
+from torchweld._core.case import Case, Inputs, as_tuple, leaves, map_tensors
 
 SEED = 271828
 

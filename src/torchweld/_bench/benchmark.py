@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchweld._bench.accuracy import check_case
-from torchweld._bench.case import Case, Inputs, Maker, Shape, as_tuple, leaves
+from torchweld._core.case import Case, Inputs, Maker, Shape, as_tuple, leaves
 
 Run = Callable[[], Any]
 OURS = "torchweld"

@@ -11,7 +11,7 @@ import torch
 from torchweld import __version__
 from torchweld._bench import timing
 from torchweld._bench.benchmark import installed
-from torchweld._bench.cases import BENCHMARKS
+from torchweld._bench.suite import BENCHMARKS
 
 
 def new_report() -> dict[str, Any]:

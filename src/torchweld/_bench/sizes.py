@@ -8,8 +8,8 @@ import torch
 from torchweld._bench import timing
 from torchweld._bench.accuracy import check_case
 from torchweld._bench.benchmark import OURS, Run, forward_and_backward
-from torchweld._bench.case import Maker, Shape, leaves
 from torchweld._bench.cases import CASES
+from torchweld._core.case import Maker, Shape, leaves
 
 _CHECKED_ELEMENTS = 2**22  # Of a larger input only some rows are checked, since the oracle is in float64.
 

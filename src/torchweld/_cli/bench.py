@@ -11,7 +11,7 @@ from rich.table import Table
 
 from torchweld._bench import runner, sizes
 from torchweld._bench.benchmark import OURS
-from torchweld._bench.cases import BENCHMARKS
+from torchweld._bench.suite import BENCHMARKS
 from torchweld._cli.output import console, fail, require_kernels, say
 
 _JsonFile = Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")]

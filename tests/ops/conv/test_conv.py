@@ -7,7 +7,7 @@ from support import DEVICE, HALF, channels_last, maker, randn, saved_tensors, wi
 
 from torchweld import functional, nn
 from torchweld._bench.accuracy import check_case
-from torchweld._bench.cases.conv import BOTTLENECK
+from torchweld._ops.conv.convolution.cases import BOTTLENECK
 
 
 @pytest.mark.parametrize("activation", ["relu", "identity"])

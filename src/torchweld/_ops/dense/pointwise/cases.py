@@ -1,4 +1,4 @@
-"""Bias + activation, and dropout."""
+"""Cases of bias + activation, and of dropout."""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +6,8 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld import functional
-from torchweld._bench.benchmark import op_benchmark
-from torchweld._bench.case import Case, Drop, Inputs, Maker
+from torchweld._core.case import Case, Drop, Inputs, Maker
+from torchweld._ops.dense.pointwise import api
 
 _SHAPES = [(70, 256), (5, 333), (3, 1)]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -26,7 +25,7 @@ def _inputs(make: Maker, rows: int, width: int) -> Inputs:
 
 def _bias_activation(activation: str, p: float = 0.0) -> Case:
     def ours(input: Tensor, bias: Tensor) -> Tensor:
-        return functional.bias_activation(input, bias, activation, dropout_p=p)
+        return api.bias_activation(input, bias, activation, dropout_p=p)
 
     def plain(drop: Drop, input: Tensor, bias: Tensor) -> Tensor:
         return drop(_ACTIVATIONS[activation](input + bias), p, len(bias))
@@ -35,7 +34,7 @@ def _bias_activation(activation: str, p: float = 0.0) -> Case:
 
 
 def _dropout_add(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
-    return functional.dropout_add(input, residual, 0.25, bias=bias)
+    return api.dropout_add(input, residual, 0.25, bias=bias)
 
 
 def _plain_dropout_add(drop: Drop, input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def _plain_dropout_add(drop: Drop, input: Tensor, residual: Tensor, bias: Tensor
 _DROPOUT = Case(
     "dropout",
     lambda make, *shape: {"input": make(*shape)},
-    lambda input: functional.dropout(input, 0.1),
+    lambda input: api.dropout(input, 0.1),
     lambda drop, input: drop(input, 0.1, input.numel()),
     _SHAPES,
 )
@@ -60,8 +59,4 @@ CASES = [
         _plain_dropout_add,
         _SHAPES,
     ),
-]
-BENCHMARKS = [
-    op_benchmark("bias-gelu", "bias and GELU, 16384 x 4096", CASES[0], (16384, 4096), {}, bytes=10 * 16384 * 4096),
-    op_benchmark("dropout", "dropout, 16384 x 4096", _DROPOUT, (16384, 4096), {}, bytes=8 * 16384 * 4096),
 ]

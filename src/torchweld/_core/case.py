@@ -32,6 +32,20 @@ class Maker:
     def chance(self, p: float, *shape: int) -> Tensor:
         return torch.rand(shape, device=self.device) < p
 
+    def image(self, shape: Shape, channels_last: bool) -> Tensor:
+        if not channels_last:
+            return self(*shape, mean=0.5, std=2.0)
+        return self(shape[0], *shape[2:], shape[1], mean=0.5, std=2.0).detach().movedim(-1, 1).requires_grad_()
+
+    def parameters(self, module: torch.nn.Module) -> Inputs:
+        """Random values for the parameters of a module, by name."""
+        inputs = {}
+        for name, param in module.named_parameters():
+            gain = param.dim() == 1 and name.endswith("weight")
+            std = 0.1 if param.dim() == 1 else param.shape[-1] ** -0.5
+            inputs[name] = self(*param.shape, mean=float(gain), std=std)
+        return inputs
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from torchweld._bench.benchmark import CAPTURED, OURS, Benchmark, Run
-from torchweld._bench.cases.recommendation import BATCH, TABLE_ROWS, TABLES, skewed_ids
+from torchweld._bench.suite.embedding import BATCH, TABLE_ROWS, TABLES
+from torchweld._ops.embedding.lookup.cases import skewed_ids
 from torchweld._recipes.clicks import Clicks
 from torchweld._recipes.dlrm import SIZES, DlrmLearner
 

@@ -1,4 +1,4 @@
-"""Block-sparse attention."""
+"""Benchmarks of block-sparse attention, and its peers."""
 
 import functools
 from collections.abc import Callable
@@ -8,34 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld import functional
 from torchweld._bench.accuracy import check_case
 from torchweld._bench.benchmark import OURS, Benchmark, Run, forward_and_backward
-from torchweld._bench.case import Case, Drop, Inputs, Maker
-from torchweld._bench.cases.block_linear import random_layout
-
-
-def attention_inputs(make: Maker, batch: int, heads: int, tokens: int, size: int, block: int, percent: float) -> Inputs:
-    blocks = -(-tokens // block)
-    layout = random_layout(blocks, blocks, percent=percent) | torch.eye(blocks, dtype=torch.bool)
-    tensors = {name: make(batch, heads, tokens, size) for name in ("query", "key", "value")}
-    return {**tensors, "layout": layout.to(make.device)}
-
-
-def _case(block: int, is_causal: bool) -> Case:
-    def ours(query: Tensor, key: Tensor, value: Tensor, layout: Tensor) -> Tensor:
-        return functional.block_sparse_attention(query, key, value, layout, block_size=block, is_causal=is_causal)
-
-    def plain(drop: Drop, query: Tensor, key: Tensor, value: Tensor, layout: Tensor) -> Tensor:
-        owner = torch.arange(query.shape[2], device=query.device) // block
-        visible = layout[owner][:, owner]
-        scores = query @ key.mT * query.shape[3] ** -0.5
-        return scores.masked_fill(~(visible.tril() if is_causal else visible), -torch.inf).softmax(-1) @ value
-
-    return Case("block_sparse_attention", attention_inputs, ours, plain, [(1, 1, 24, 16, block, 100)])
-
-
-CASES = [_case(32, is_causal=True)]
+from torchweld._core.case import Maker
+from torchweld._ops.blocksparse.attention.cases import attention_case, attention_inputs
 
 
 def _flex(layout: Tensor, block: int) -> Callable[..., Any]:
@@ -58,7 +34,7 @@ def _contenders(device: torch.device, block: int) -> dict[str, Run]:
     inputs = attention_inputs(Maker(device, torch.bfloat16), 2, 16, 8192, 64, block, 10)
     heads = {name: inputs[name] for name in ("query", "key", "value")}
     runs = {
-        OURS: forward_and_backward(_case(block, False).ours, inputs),
+        OURS: forward_and_backward(attention_case(block, False).ours, inputs),
         "dense": forward_and_backward(F.scaled_dot_product_attention, heads),
     }
     torch.compiler.reset()
@@ -67,7 +43,7 @@ def _contenders(device: torch.device, block: int) -> dict[str, Run]:
 
 
 def _check(device: torch.device, block: int) -> None:
-    check_case(_case(block, False), attention_inputs(Maker(device, torch.bfloat16), 1, 2, 8192, 64, block, 10))
+    check_case(attention_case(block, False), attention_inputs(Maker(device, torch.bfloat16), 1, 2, 8192, 64, block, 10))
 
 
 BENCHMARKS = [

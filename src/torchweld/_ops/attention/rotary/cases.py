@@ -1,11 +1,10 @@
-"""Rotary embedding."""
+"""Cases of the rotary embeddings."""
 
 import torch
 from torch import Tensor
 
-from torchweld import functional
-from torchweld._bench.benchmark import op_benchmark
-from torchweld._bench.case import Case, Drop, Inputs, Maker
+from torchweld._core.case import Case, Drop, Inputs, Maker
+from torchweld._ops.attention.rotary import api
 
 # Batch, length, heads and head size.
 _SHAPES = [(3, 5, 2, 32), (2, 3, 3, 22), (1, 2, 1, 600)]
@@ -28,7 +27,7 @@ def _partial_inputs(make: Maker, batch: int, length: int, heads: int, size: int)
 
 
 def _partial(input: Tensor, angles: Tensor) -> Tensor:
-    return functional.rotary(input, angles, interleaved=True)
+    return api.rotary(input, angles, interleaved=True)
 
 
 def _plain_partial(drop: Drop, input: Tensor, angles: Tensor) -> Tensor:
@@ -38,9 +37,6 @@ def _plain_partial(drop: Drop, input: Tensor, angles: Tensor) -> Tensor:
 
 
 CASES = [
-    Case("rotary", _inputs, functional.rotary, _plain, _SHAPES, rowwise=True),
+    Case("rotary", _inputs, api.rotary, _plain, _SHAPES, rowwise=True),
     Case("rotary-partial-interleaved", _partial_inputs, _partial, _plain_partial, _SHAPES),
-]
-BENCHMARKS = [
-    op_benchmark("rotary", "rotary embedding, 8 x 2048 x 32 x 128", CASES[0], (8, 2048, 32, 128), {}, bytes=8 * 2**26)
 ]

@@ -1,11 +1,10 @@
-"""Masked softmax."""
+"""Cases of the masked softmax."""
 
 import torch
 from torch import Tensor
 
-from torchweld import functional
-from torchweld._bench.benchmark import op_benchmark
-from torchweld._bench.case import Case, Drop, Inputs, Maker
+from torchweld._core.case import Case, Drop, Inputs, Maker
+from torchweld._ops.attention.softmax import api
 
 # Batch, heads, queries and keys. The last has rows too long for registers.
 _SHAPES = [(3, 2, 5, 32), (2, 3, 7, 131), (1, 1, 2, 17000)]
@@ -31,24 +30,14 @@ def _plain_causal(drop: Drop, input: Tensor, mask: Tensor) -> Tensor:
 
 
 def _causal(input: Tensor, mask: Tensor) -> Tensor:
-    return functional.masked_softmax(input, mask, 0.3, is_causal=True, dropout_p=0.2)
+    return api.masked_softmax(input, mask, 0.3, is_causal=True, dropout_p=0.2)
 
 
 def _boolean(input: Tensor, mask: Tensor) -> Tensor:
-    return functional.masked_softmax(input, mask, 0.125)
+    return api.masked_softmax(input, mask, 0.125)
 
 
 CASES = [
     Case("masked_softmax", _boolean_inputs, _boolean, _plain_boolean, _SHAPES, rowwise=True),
     Case("masked_softmax-causal-dropout", _additive_inputs, _causal, _plain_causal, _SHAPES),
-]
-BENCHMARKS = [
-    op_benchmark(
-        "softmax",
-        "scaled and masked softmax, 16 x 16 x 1024 x 1024",
-        CASES[0],
-        (16, 16, 1024, 1024),
-        {},
-        bytes=10 * 2**28,
-    )
 ]

@@ -1,0 +1,25 @@
+"""Every benchmark that `torchweld bench` runs."""
+
+from torchweld._bench.suite import (
+    attention,
+    block_attention,
+    block_linear,
+    conv,
+    dense,
+    dlrm,
+    embedding,
+    layer,
+    loss,
+    lstm,
+    norm,
+    optimizers,
+    resnet,
+    speech,
+    training_steps,
+)
+
+_FAMILIES = (
+    optimizers, norm, dense, loss, attention, layer, conv, speech, embedding, block_linear, block_attention, lstm,
+    training_steps, resnet, dlrm,
+)  # fmt: skip
+BENCHMARKS = {benchmark.name: benchmark for family in _FAMILIES for benchmark in family.BENCHMARKS}
