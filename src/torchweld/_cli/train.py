@@ -180,5 +180,11 @@ def _summarize(run: Run) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         say(f"peak memory of this process: {peak / 2**30:.2f} GiB")
     speeds = [track.units_per_second for track in run.tracks.values()]
-    if len(speeds) == 2 and all(speeds):
+    if len(speeds) < 2 or not all(speeds):
+        return
+    if run.uncaptured is None:
         say(f"speed-up over plain torch: {speeds[0] / speeds[1]:.2f}x")
+        return
+    if run.uncaptured.timed_units:
+        say(f"speed-up over plain torch, neither in a CUDA graph: {run.uncaptured.units_per_second / speeds[1]:.2f}x")
+    say(f"speed-up with ours in a CUDA graph, as in the table, and plain torch in none: {speeds[0] / speeds[1]:.2f}x")

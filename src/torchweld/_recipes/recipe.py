@@ -1,5 +1,7 @@
 """What a recipe gives the training loop."""
 
+import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -10,14 +12,31 @@ from torch.utils._pytree import tree_leaves
 from torchweld._capture import CapturedStep
 from torchweld._recipes import ranks
 
+_REPLAYING = contextvars.ContextVar("replaying", default=True)
+
 
 class InputError(Exception):
     """Something that the user gave cannot be used. The message is one line that says why."""
 
 
+def can_replay(device: torch.device) -> bool:
+    return device.type == "cuda" and ranks.count() == 1
+
+
 def replayed(step: Callable[[Any], Tensor], device: torch.device) -> Callable[[Any], Tensor]:
     """As a CUDA graph where it can be, since Python takes longer to launch our step than the GPU takes to run it."""
-    return CapturedStep(step, warmup=1) if device.type == "cuda" and ranks.count() == 1 else step
+    captured = CapturedStep(step, warmup=1) if can_replay(device) else step
+    return lambda batch: captured(batch) if _REPLAYING.get() else step(batch)
+
+
+@contextlib.contextmanager
+def replaying(enabled: bool) -> Iterator[None]:
+    """Turned off, a `replayed` step is launched from Python, as its plain-torch twin's is."""
+    token = _REPLAYING.set(enabled)
+    try:
+        yield
+    finally:
+        _REPLAYING.reset(token)
 
 
 class Learner:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchweld._recipes import checkpoint, ranks
-from torchweld._recipes.recipe import InputError, Learner, Recipe
+from torchweld._recipes.recipe import InputError, Learner, Recipe, can_replay, replaying
 
 _STEPS_BETWEEN_SYNCS = 10
 _WARM_UP_STEPS = 2  # They compile kernels, so they are left out of the speed.
@@ -46,6 +46,9 @@ class Run:
         if baseline:
             twin = self.tracks["baseline"] = Track(recipe.learner(False))
             twin.learner.model.load_state_dict(self.tracks["torchweld"].learner.model.state_dict())
+        # The twin has no CUDA graph, so every other stretch of ours runs without one and is timed apart.
+        ours = self.tracks["torchweld"]
+        self.uncaptured = Track(ours.learner) if baseline and can_replay(self.device) else None
         for name, state in (saved["tracks"] if saved else {}).items():
             self.tracks[name].learner.load_state_dict(state)
             self.tracks[name].losses = state["losses"]
@@ -58,20 +61,24 @@ class Run:
         """Trains up to step `steps`, and yields the steps of each stretch as it ends."""
         warm_at, next_save = self.step + _WARM_UP_STEPS, 0.0
         stream = self.recipe.batches(self.step + 1)
+        turns = itertools.cycle((False, True))
         while self.step < steps:
             end = min(steps, warm_at if self.step < warm_at else self.step + _STEPS_BETWEEN_SYNCS)
             stretch, start = range(self.step + 1, end + 1), time.perf_counter()
             batches = list(itertools.islice(stream, len(stretch)))
             self.data_seconds += time.perf_counter() - start
-            for track in self.tracks.values():
-                self._train_stretch(track, batches, stretch, restarts_clock=stretch.start == warm_at + 1)
+            uncaptured = self.uncaptured if stretch.start > warm_at and next(turns) else None
+            for name, track in self.tracks.items():
+                timed = uncaptured if uncaptured and name == "torchweld" else track
+                with replaying(timed is track):
+                    track.losses += self._train_stretch(timed, batches, stretch, stretch.start == warm_at + 1)
             if self.folder is not None and ranks.from_first(end == steps or time.perf_counter() > next_save):
                 start = time.perf_counter()
                 self._save(self.folder)
                 next_save = time.perf_counter() + _TRAINING_PER_SAVING * (time.perf_counter() - start)
             yield stretch
 
-    def _train_stretch(self, track: Track, batches: list[Any], stretch: range, restarts_clock: bool) -> None:
+    def _train_stretch(self, track: Track, batches: list[Any], stretch: range, restarts_clock: bool) -> list[float]:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.synchronize()
@@ -80,11 +87,12 @@ class Run:
         if restarts_clock:
             track.timed_units, track.timed_seconds = 0, 0.0
         start = time.perf_counter()
-        track.losses += ranks.averaged(torch.stack(list(map(track.learner.train_step, batches, stretch)))).tolist()
+        losses = ranks.averaged(torch.stack(list(map(track.learner.train_step, batches, stretch)))).tolist()
         track.timed_seconds += time.perf_counter() - start
         track.timed_units += self.recipe.units_per_step * len(batches)
         if on_gpu:
             track.peak_gpu_bytes = max(track.peak_gpu_bytes, torch.cuda.max_memory_allocated() - others)
+        return losses
 
     def _save(self, folder: Path) -> None:
         tracks = {name: {**track.learner.state_dict(), "losses": track.losses} for name, track in self.tracks.items()}
