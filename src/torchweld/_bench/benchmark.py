@@ -14,7 +14,6 @@ from torchweld._core.case import Case, Inputs, Maker, Shape, as_tuple, leaves
 
 Run = Callable[[], Any]
 OURS = "torchweld"
-CAPTURED = "torchweld-captured"  # The same step in a CUDA graph. The peers have none, so it is never the headline.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,23 +11,41 @@ from rich.table import Table
 
 from torchweld._bench import runner, sizes
 from torchweld._bench.benchmark import OURS
-from torchweld._bench.suite import BENCHMARKS
 from torchweld._cli.output import console, fail, require_kernels, say
 
 _JsonFile = Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")]
+_HEADINGS = {
+    "kernel_us": "kernel µs",
+    "wall_us": "wall µs",
+    "peak_mib": "peak MiB",
+    "kept_mib": "kept MiB",
+    "first_call_s": "first call s",
+}
 
 
 def bench(
     cases: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", show_default="all")] = None,
     json_file: _JsonFile = None,
     list_cases: Annotated[bool, typer.Option("--list", help="Show the cases and stop.")] = False,
+    only: Annotated[
+        str | None, typer.Option(help="The contenders to run, such as torchweld,eager.", show_default="all")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Time fewer rounds.")] = False,
 ) -> None:
     """Check our results, then time them beside the hardware's floor and every peer that is installed."""
     if list_cases:
-        for name, benchmark in BENCHMARKS.items():
-            say(f"{name:16} {benchmark.work}")
+        for name, work in runner.WORK.items():
+            say(f"{name:16} {work}")
         return
-    _run(cases, BENCHMARKS, json_file, lambda name, report: _show(name, runner.measure(name, report)))
+    chosen = None if only is None else [contender.strip() for contender in only.split(",")]
+
+    def measure(name: str, report: dict[str, Any]) -> None:
+        entry = runner.measure(name, report, chosen, quick)
+        _show(name, entry)
+        if absent := [contender for contender in chosen or [] if contender not in entry["us"]]:
+            say(f"not run, since this case has no such contender or it is not installed: {', '.join(absent)}")
+
+    _run(cases, runner.WORK, json_file, measure)
 
 
 def sweep(
@@ -53,6 +71,8 @@ def _run(
             measure(name, report)
         except AssertionError as error:
             problems.append(f"{name} gave a wrong result: {error}")
+        except runner.NoContender as error:
+            problems.append(f"--only leaves {name} nothing to run: {error}")
         except torch.OutOfMemoryError:
             problems.append(f"{name} does not fit in the GPU's free memory")
         except ModuleNotFoundError as error:
@@ -66,13 +86,13 @@ def _run(
 def _show(name: str, entry: dict[str, Any]) -> None:
     say(f"\n{name}: {entry['work']}")
     times = entry["us"]
-    table = Table("", "kernel µs", "wall µs", "peak MiB", "first call s", f"{entry['clock']} time / ours", box=None)
+    columns = [column for column in _HEADINGS if column in entry]
+    table = Table("", *map(_HEADINGS.__getitem__, columns), f"{entry['clock']} time / ours", box=None)
     for contender, time in times.items():
-        figures = [entry[column].get(contender) for column in ("kernel_us", "wall_us", "peak_mib", "first_call_s")]
+        figures = [entry[column].get(contender) for column in columns]
         figures[0] = time if contender == "floor" else figures[0]
-        table.add_row(
-            contender, *("" if figure is None else f"{figure:,}" for figure in figures), f"{time / times[OURS]:.2f}"
-        )
+        ratio = f"{time / times[OURS]:.2f}" if OURS in times else ""
+        table.add_row(contender, *("" if figure is None else f"{figure:,}" for figure in figures), ratio)
     console.print(table)
 
 

@@ -6,20 +6,16 @@ from torchweld._bench.suite import (
     block_linear,
     conv,
     dense,
-    dlrm,
     embedding,
     layer,
     loss,
     lstm,
     norm,
     optimizers,
-    resnet,
     speech,
-    training_steps,
 )
 
 _FAMILIES = (
     optimizers, norm, dense, loss, attention, layer, conv, speech, embedding, block_linear, block_attention, lstm,
-    training_steps, resnet, dlrm,
 )  # fmt: skip
 BENCHMARKS = {benchmark.name: benchmark for family in _FAMILIES for benchmark in family.BENCHMARKS}
