@@ -38,7 +38,7 @@ def compile_instead_of_launching(capability, report, few=False):
         if few and kernel in built and "PRECISION" not in constants and not widest:
             return
         built.add(kernel)
-        compiled = kernel.jit.warmup(*arguments, grid=(1,), **constants, enable_fp_fusion=True)
+        compiled = kernel.build(arguments, constants)[0]
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             report(kernel, constants, compiled)

@@ -67,10 +67,10 @@ def reduce_bn(grad_output: Tensor, input: Tensor, mean: Tensor, inv_std: Tensor,
     """The sums of the gradient and of its product with `input - mean`, then the weight's and the bias's gradients."""
     sums: Any
     if _on_kernels(input, grad_output, mean, inv_std, weight):
-        statistics = mean[None], inv_std[None] ** -2
         sums = channel_reduce(
-            grad_output, None, gapless(input), None, None, *statistics, 0.0, "identity", False, *[torch.float32] * 2
-        )[1:3]
+            grad_output, gapless(input), mean=mean[None], variance=inv_std[None] ** -2, eps=0.0,
+            weight_dtype=torch.float32, bias_dtype=torch.float32,
+        )[1:3]  # fmt: skip
     else:
         grad, axes = upcast(grad_output), [0, *range(2, input.dim())]
         sums = (grad * (input - _spread(mean, input))).sum(axes) * inv_std, grad.sum(axes)
@@ -88,8 +88,10 @@ def batchnorm_backward(
     means = torch.stack([sum_dy, sum_dy_xmu * inv_std]) / (1 if count is None else count.sum())
     means = means if weight is None else means * weight
     if on_kernels:
-        statistics = mean[None], inv_std[None] ** -2, means[:, None].float()
-        return channel_gradient(grad_output, gapless(input), weight, None, *statistics, 0.0, "identity")
+        return channel_gradient(
+            grad_output, gapless(input), weight=weight, mean=mean[None], variance=inv_std[None] ** -2,
+            grad_means=means[:, None].float(), eps=0.0,
+        )  # fmt: skip
     grad = upcast(grad_output) if weight is None else upcast(grad_output) * _spread(weight, input)
     unit = (input - _spread(mean, input)) * _spread(inv_std, input)
     grad = grad - _spread(means[0], input) - unit * _spread(means[1], input)

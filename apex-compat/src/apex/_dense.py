@@ -19,11 +19,13 @@ def through_activation(grad: Tensor, saved: Tensor, activation: str, has_bias: b
     """The gradient before an activation, and a bias's. `saved` is GELU's input, or another activation's output."""
     dtype = grad.dtype if has_bias else None
     if use_kernels(grad) and activation in ("relu", "gelu_tanh"):
-        grads: Any = pointwise_backward(grad, saved, None, None, activation, 0.0, grad.dtype, dtype, None)
+        grads: Any = pointwise_backward(
+            grad, input=saved, activation=activation, input_dtype=grad.dtype, bias_dtype=dtype
+        )
         return grads[:2]
     grad = _SLOPES[activation](grad, saved)
     if has_bias and use_kernels(grad):
-        return grad, pointwise_backward(grad, None, None, None, "identity", 0.0, None, dtype, None)[1]
+        return grad, pointwise_backward(grad, bias_dtype=dtype)[1]
     return grad, as_matrix(upcast(grad)).sum(0).to(grad.dtype) if has_bias else None
 
 

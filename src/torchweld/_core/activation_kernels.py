@@ -7,7 +7,7 @@ from torchweld._core.kernels import LOG2_E
 
 
 @triton.jit
-def _logistic(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
+def _sigmoid(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
     """The sigmoid and its derivative, with no `1 - sigmoid` to cancel."""
     decay = tl.exp2(tl.abs(x) * -LOG2_E)
     base = 1.0 + decay
@@ -19,9 +19,9 @@ def _logistic(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> tuple:
-    """The activation and its derivative. The compiler drops whichever the caller does not use."""
+    """The activation and its derivative (`slope`). The compiler drops whichever the caller does not use."""
     if ACTIVATION == "gelu":
-        bell = tl.exp2(x * x * (-0.5 * LOG2_E))
+        gaussian = tl.exp2(x * x * (-0.5 * LOG2_E))
         if PRECISE:
             cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         else:
@@ -29,18 +29,18 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> t
             base = 1.0 + 0.2316419 * tl.abs(x)
             t = tl.rsqrt(base * base)  # A quarter of a division's instructions.
             series = 0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576014 + t * 0.530702714)))
-            tail = bell * t * series
+            tail = gaussian * t * series
             cdf = tl.where(x < 0, tail, 1.0 - tail)
-        value, slope = x * cdf, cdf + x * bell * 0.3989422804014327
+        value, slope = x * cdf, cdf + x * gaussian * 0.3989422804014327
     elif ACTIVATION == "gelu_tanh":
         square = x * x
-        gate, bend = _logistic(x * (1.5957691216057308 + 0.07135481627260025 * square), PRECISE)
-        value, slope = x * gate, gate + x * bend * (1.5957691216057308 + 0.21406444881780076 * square)
+        gate, gate_slope = _sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * square), PRECISE)
+        value, slope = x * gate, gate + x * gate_slope * (1.5957691216057308 + 0.21406444881780076 * square)
     elif ACTIVATION == "silu":
-        gate, bend = _logistic(x, PRECISE)
-        value, slope = x * gate, gate + x * bend
+        gate, gate_slope = _sigmoid(x, PRECISE)
+        value, slope = x * gate, gate + x * gate_slope
     elif ACTIVATION == "sigmoid":
-        value, slope = _logistic(x, PRECISE)
+        value, slope = _sigmoid(x, PRECISE)
     elif ACTIVATION == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     else:

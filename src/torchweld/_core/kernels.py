@@ -58,6 +58,16 @@ def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_optional(values: tl.tensor, index: tl.tensor, mask: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+    """Loads as fp32, with `DEFAULT` where the mask is off, or everywhere if there are no values."""
+    if values is None:
+        result = tl.full(index.shape, DEFAULT, tl.float32)
+    else:
+        result = tl.load(values + index, mask=mask, other=DEFAULT).to(tl.float32)
+    return result
+
+
+@triton.jit
 def row_offset(row: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Where a row starts, for a stride from `as_rows`."""
     if stride is None:
@@ -68,10 +78,11 @@ def row_offset(row: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def reveal(disguised: tl.tuple) -> tuple:
+def decode_counts(encoded: tl.tuple) -> tuple:
+    """Undoes `encode_counts`."""
     counts: tl.tuple = ()
-    for index in tl.static_range(len(disguised)):
-        counts = counts + ((disguised[index] >> 1) - 1,)
+    for index in tl.static_range(len(encoded)):
+        counts = counts + ((encoded[index] >> 1) - 1,)
     return counts
 
 
@@ -83,10 +94,17 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.09, series, 2.0 / (1.0 + tl.exp2(x * (-2.0 * LOG2_E))) - 1.0)
 
 
-@Kernel
-def _sum_partials(
-    partials: tl.tensor, outs: tl.tensor, count: tl.int64, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+@Kernel.named(lambda OP: f"{OP}_backward_sums_kernel")
+def sum_partials_kernel(
+    partials: tl.tensor,
+    outs: tl.tensor,
+    count: tl.int64,
+    OP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """Adds up the partial column sums that an op's backward left, for all of its parameters in one launch."""
     which = tl.program_id(0) % len(outs)
     column = (tl.program_id(0) // len(outs)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -99,17 +117,19 @@ def _sum_partials(
             tl.store(outs[index] + column, sums, mask=column < WIDTH)
 
 
-def sum_partials(partials: Tensor, *outs: Tensor) -> None:
-    """Finishes column sums: `outs[i] = partials[i].sum(0)`. The order is fixed, so the result is repeatable."""
+def sum_partials(op: str, partials: Tensor, *outs: Tensor) -> None:
+    """Finishes the column sums of `op`: `outs[i] = partials[i].sum(0)`. The order is fixed, so it is repeatable."""
     _, count, width = partials.shape
     if count > 4096:  # One program per column block would leave most of the GPU idle.
         partials, count = partials.sum(1), 1
     rows, block = (256, 16) if width <= 8192 else (64, 64)
-    _sum_partials(len(outs) * cdiv(width, block), partials, outs, count, WIDTH=width, ROWS=rows, BLOCK=block)
+    sum_partials_kernel(
+        len(outs) * cdiv(width, block), partials, outs, count, OP=op, WIDTH=width, ROWS=rows, BLOCK=block
+    )
 
 
 @Kernel
-def column_sums_kernel(
+def bias_backward_kernel(
     values: tl.tensor,
     partials: tl.tensor,
     rows: tl.int64,
@@ -135,5 +155,5 @@ def column_sums(out: Tensor, values: Tensor, _dtype: torch.dtype) -> None:
     rows, tile, steps = values.numel() // width, tiling(width, 64, 2048, 8), 4
     bands = cdiv(rows, tile["ROWS"] * steps)
     partials = values.new_empty(1, bands, width, dtype=torch.float32)
-    column_sums_kernel(bands * cdiv(width, tile["BLOCK"]), values.contiguous(), partials, rows, STEPS=steps, **tile)
-    sum_partials(partials, out)
+    bias_backward_kernel(bands * cdiv(width, tile["BLOCK"]), values.contiguous(), partials, rows, STEPS=steps, **tile)
+    sum_partials("bias", partials, out)

@@ -16,8 +16,13 @@ from torchweld._core.versions import build_launcher_meanwhile, direct_launch
 # On AMD cards Triton also specializes on the size of each tensor's storage, which `_describe` does not track.
 _REUSE_COMPILED = torch.version.hip is None
 
-# Launch options under which `tl.device_assert` fires, without the integer overflow checks of Triton's debug mode.
-WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}
+# The kernels count on fused multiply-adds, which Triton 3.10 stops making by default. They also let integers wrap, in
+# hashes and in lanes that are masked off, which TRITON_DEBUG=1 would report as overflow.
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
+_DEFAULT_STAGES = 3  # Triton's, for a loop with a matrix product.
+
+# The launch option under which `tl.device_assert` fires.
+WITH_ASSERTS = {"debug": True}
 
 
 def _describe(arguments: Sequence[Any], positions: Sequence[int], key: list[Any]) -> list[Any]:
@@ -76,6 +81,27 @@ class Kernel:
         """The name of the variant that these arguments select."""
         return self._name_variant(*(arguments[name] for name in inspect.signature(self._name_variant).parameters))
 
+    def build(self, arguments: Sequence[Any], constants: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Compiles the variant so that it fits the card's shared memory. Returns it, and the constants that it took.
+
+        Only the compiler knows what a variant needs, which depends on every dtype and on Triton's version. Most of it
+        holds prefetched tiles, so a variant that needs too much is built again with fewer `STAGES` or `num_stages`.
+        That changes neither the grid nor the result.
+        """
+        card, fitted = card_of(arguments[0].device), {**constants, **_OPTIONS}
+        depth = "STAGES" if "STAGES" in constants else "num_stages"
+        while True:
+            compiled = self.jit.warmup(*arguments, grid=(1,), **fitted)
+            if compiled.metadata.shared <= card.shared_memory:
+                return compiled, fitted
+            fitted[depth] = fitted.get(depth, _DEFAULT_STAGES) - 1
+            if fitted[depth] == 0:
+                raise RuntimeError(
+                    f"torchweld's {compiled.name} needs {compiled.metadata.shared:,} bytes of shared memory for "
+                    f"{dict(constants)}, and the {card.name} has {card.shared_memory:,}. "
+                    "Set TORCHWELD_BACKEND=torch to run torch's ops instead."
+                )
+
     def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
         if programs == 0:
             return
@@ -93,8 +119,8 @@ class Kernel:
         known = self._compiled.get(key)
         if known is None:
             build_launcher_meanwhile(self.jit, device)
-            # The kernels count on fused multiply-adds, which Triton 3.10 stops making by default.
-            compiled = self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
+            compiled, fitted = self.build(arguments, constants)
+            self.jit[(programs,)](*arguments, **fitted)
             if _REUSE_COMPILED:
                 self._compiled[key] = direct_launch(compiled)
             return
@@ -134,6 +160,9 @@ def as_rows(tensor: Tensor | None, width: int) -> tuple[Tensor | None, int | Non
     return rows, rows.stride(0)
 
 
-def disguise(*counts: int) -> tuple[int, ...]:
-    """Counts as odd numbers above 1, for `reveal`. In a tuple, Triton compiles anew for 1 and multiples of 16."""
+def encode_counts(*counts: int) -> tuple[int, ...]:
+    """Counts as odd numbers above 1, for `decode_counts`.
+
+    Inside a tuple, Triton specializes on 1 and on multiples of 16, so plain counts would compile anew for some sizes.
+    """
     return tuple([2 * count + 3 for count in counts])

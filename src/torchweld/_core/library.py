@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -36,9 +37,9 @@ _LAUNCHER_WRAPS: list[_Wrap] = [lambda _name, launcher: launcher]
 
 def _schema(allocate: Callable[..., Any], mutates: Sequence[str]) -> str:
     signature = inspect.signature(allocate)
-    types = {name: _SCHEMA_TYPES[parameter.annotation] for name, parameter in signature.parameters.items()}
-    types |= {name: types[name].replace("Tensor", f"Tensor({name}!)") for name in mutates}
-    arguments = [f"{kind} {name}" for name, kind in types.items()]
+    kinds = {name: _SCHEMA_TYPES[parameter.annotation] for name, parameter in signature.parameters.items()}
+    kinds |= {name: kinds[name].replace("Tensor", f"Tensor({name}!)") for name in mutates}
+    arguments = [f"{kind} {name}" for name, kind in kinds.items()]
     returns = signature.return_annotation
     if typing.get_origin(returns) is tuple:
         return f"({', '.join(arguments)}) -> ({', '.join(_SCHEMA_TYPES[part] for part in typing.get_args(returns))})"
@@ -59,16 +60,52 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     return False
 
 
+def _by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, taking its keyword-only arguments by position too, as the dispatcher passes them."""
+    code = function.__code__
+    code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+_ENTRY = """
+def bind(registered, run):
+    def {name}({parameters}):
+        arguments = ({arguments},)
+        return registered(*arguments) if _needs_dispatcher(arguments) else run(*arguments)
+    return {name}
+"""
+
+
+def _entry(allocate: Callable[..., Any], registered: Callable[..., Any], run: Callable[..., Any]) -> Any:
+    """What callers get. Like a dataclass's `__init__`, it is generated with the real signature, so that Python itself
+    binds keywords and defaults. Doing that with `**keywords` would add a microsecond to each call.
+    """
+    signature = inspect.getfullargspec(allocate)
+    parameters = [*signature.args, *(["*"] if signature.kwonlyargs else []), *signature.kwonlyargs]
+    arguments = ", ".join(signature.args + signature.kwonlyargs)
+    scope: dict[str, Any] = {}
+    exec(_ENTRY.format(name=allocate.__name__, parameters=", ".join(parameters), arguments=arguments), globals(), scope)
+    entry = scope["bind"](registered, run)
+    entry.__defaults__, entry.__kwdefaults__, entry.__doc__ = (
+        signature.defaults,
+        signature.kwonlydefaults,
+        allocate.__doc__,
+    )
+    return entry
+
+
 def operator(mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
     """Turns a function that allocates an op's outputs into the op.
 
     The function alone is the op's fake. The real op calls it, then has the launcher of the same name in the `kernels`
     module beside it fill the outputs: `launcher(outputs, *arguments)`. Triton is thus first imported by a launch.
     Plain eager calls go round the dispatcher, which would take a quarter of their host time.
+
+    Make the options of an op with many arguments keyword-only. The launcher gets every argument by position.
     """
 
     def register(allocate: _Function) -> _Function:
-        name = allocate.__name__
+        name, allocate_outputs = allocate.__name__, _by_position(allocate)
         mutated = [
             index for index, argument in enumerate(inspect.signature(allocate).parameters) if argument in mutates
         ]
@@ -81,7 +118,7 @@ def operator(mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
         _LAUNCHER_CACHES.append(launcher)
 
         def run(*arguments: Any) -> Any:
-            outputs = allocate(*arguments)
+            outputs = allocate_outputs(*arguments)
             launcher()(outputs, *arguments)
             for index in mutated:
                 if arguments[index] is not None:
@@ -90,13 +127,8 @@ def operator(mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
 
         _LIBRARY.define(name + _schema(allocate, mutates), tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"torchweld::{name}", allocate, lib=_LIBRARY)
-        registered = getattr(torch.ops.torchweld, name).default
-
-        def call(*arguments: Any) -> Any:
-            return registered(*arguments) if _needs_dispatcher(arguments) else run(*arguments)
-
-        return typing.cast(_Function, call)
+        torch.library.register_fake(f"torchweld::{name}", allocate_outputs, lib=_LIBRARY)
+        return typing.cast(_Function, _entry(allocate, getattr(torch.ops.torchweld, name).default, run))
 
     return register
 

@@ -51,7 +51,9 @@ def forward(
     """The output, and each row's mean and inverse deviation as `[rows, 2]`."""
     dims, dtype, eps = len(_checked(input, shape, weight, bias)), output_dtype(input, weight, mixed), float(eps)
     if use_kernels(input) and dtype != torch.float64:
-        out, _, statistics = norm_forward(input, None, None, weight, bias, None, dims, eps, center, 0.0, dtype, None)
+        out, _, statistics = norm_forward(
+            input, weight=weight, bias=bias, dims=dims, eps=eps, center=center, out_dtype=dtype
+        )
         return out, statistics.view(-1, 2)
     rows = upcast(input).reshape(math.prod(input.shape[:-dims]), math.prod(input.shape[-dims:]))
     mean = rows.mean(1) if center else rows.new_zeros(len(rows))
@@ -87,8 +89,9 @@ def backward(
     check_operand("the statistics", statistics, (rows, 2), saved)
     if use_kernels(saved) and dtype != torch.float64:
         grads: Any = norm_backward(
-            grad, None, saved, statistics.float(), weight, bias if from_output else None, None, len(features), center,
-            0.0, bool(from_output), dtype, None, None, dtype_of(weight), dtype_of(bias),
+            grad, saved, statistics.float(), weight=weight, bias=bias if from_output else None,
+            dims=len(features), center=center, saved_is_output=bool(from_output),
+            input_dtype=dtype, weight_dtype=dtype_of(weight), bias_dtype=dtype_of(bias),
         )  # fmt: skip
         return grads[0], grads[3], grads[4]
     slope, unit, (mean, scale) = upcast(grad).reshape(rows, width), upcast(saved).reshape(rows, width), statistics.T

@@ -22,14 +22,14 @@ class Rotary(Function):
         learned = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
         ctx.save_for_backward(input if learned else None, cos, sin)
         ctx.interleaved = interleaved
-        return rotate(input, cos, sin, interleaved, False)
+        return rotate(input, cos, sin, interleaved, transposed=False)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("rotary")
         input, cos, sin = ctx.saved_tensors
-        grad_input = rotate(grad_out, cos, sin, ctx.interleaved, True) if ctx.needs_input_grad[0] else None
+        grad_input = rotate(grad_out, cos, sin, ctx.interleaved, transposed=True) if ctx.needs_input_grad[0] else None
         if input is None:
             return grad_input, None, None, None
-        turned, slope = (tensor[..., : cos.shape[-1]].float() for tensor in (input, grad_out))
-        return grad_input, slope * turned, slope * quarter_turn(turned, ctx.interleaved), None
+        x, grad = (tensor[..., : cos.shape[-1]].float() for tensor in (input, grad_out))
+        return grad_input, grad * x, grad * quarter_turn(x, ctx.interleaved), None

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._core.kernels import load, reveal
-from torchweld._core.launch import Kernel, cdiv, disguise, next_power_of_2
+from torchweld._core.kernels import decode_counts, load
+from torchweld._core.launch import Kernel, cdiv, encode_counts, next_power_of_2
 
 _AREA, _WARPS = 1024, 4
 
@@ -30,8 +30,8 @@ def _load_pairs(
     return a, b
 
 
-@Kernel
-def _rotate(
+@Kernel.named(lambda TRANSPOSED: "rotary_backward_kernel" if TRANSPOSED else "rotary_forward_kernel")
+def rotary_kernel(
     input: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -42,26 +42,27 @@ def _rotate(
     TRANSPOSED: tl.constexpr,
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
-    GRAIN: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`geometry` holds the size, input stride and table stride of each leading dimension, innermost first.
+    """Rotates each pair of features by its angle, or back for the gradient. Strided inputs need no copy.
 
-    The strides count in units of `GRAIN` elements.
+    `geometry` holds the size, input stride and table stride of each leading dimension, innermost first. The strides
+    count in units of `ALIGNMENT` elements, which tells the compiler that it may use wide loads.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = row < rows
     outer, source, table = row.to(INDEX), row * 0, row * 0
     for axis in tl.static_range(len(geometry)):
-        size, input_stride, table_stride = reveal(geometry[axis])
+        size, input_stride, table_stride = decode_counts(geometry[axis])
         index = outer
         if axis < len(geometry) - 1:
             index, outer = outer % size.to(INDEX), outer // size.to(INDEX)
         source += index.to(tl.int64) * input_stride
         table += index.to(tl.int64) * table_stride
-    source, table, destination = input + source * GRAIN, table * GRAIN, out + row * WIDTH
+    source, table, destination = input + source * ALIGNMENT, table * ALIGNMENT, out + row * WIDTH
 
     for first in tl.static_range(0, PAIRS, BLOCK):
         a, b = _load_pairs(source, live, first, PAIRS, BLOCK, INTERLEAVED)
@@ -92,11 +93,11 @@ def rotate(out: Tensor, input: Tensor, cos: Tensor, sin: Tensor, interleaved: bo
     input_strides, table_strides = input.stride(), cos.expand(*leading, -1).stride()
     axes = sorted(range(len(leading)), key=out.stride)
     geometry = [(leading[axis], input_strides[axis], table_strides[axis]) for axis in axes]
-    grain = 8 if all(size == 1 or (one | other) % 8 == 0 for size, one, other in geometry) and width % 8 == 0 else 1
+    alignment = 8 if all(size == 1 or (one | other) % 8 == 0 for size, one, other in geometry) and width % 8 == 0 else 1
     block = min(next_power_of_2(pairs), 256)
-    _rotate(
+    rotary_kernel(
         cdiv(rows, _AREA // block), input, cos, sin, out,
-        tuple(disguise(size, one // grain, other // grain) for size, one, other in geometry), rows,
-        INTERLEAVED=interleaved, TRANSPOSED=transposed, WIDTH=width, PAIRS=pairs, GRAIN=grain,
+        tuple(encode_counts(size, one // alignment, other // alignment) for size, one, other in geometry), rows,
+        INTERLEAVED=interleaved, TRANSPOSED=transposed, WIDTH=width, PAIRS=pairs, ALIGNMENT=alignment,
         INDEX=tl.uint32 if rows < 2**31 else tl.int64, ROWS=_AREA // block, BLOCK=block, num_warps=_WARPS,
     )  # fmt: skip

@@ -300,7 +300,7 @@ def lstm_backward(
                 scale[step], cell[step], *multiply(grads[step + 1]), *shared, **constants,
             )  # fmt: skip
     if partials is not None and grad_gain is not None and grad_bias is not None:
-        sum_partials(partials, grad_gain, grad_bias)
+        sum_partials("lstm", partials, grad_gain, grad_bias)
 
 
 def lstm_gates_forward(

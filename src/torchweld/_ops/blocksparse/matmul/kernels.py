@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._core.kernels import load, reveal
-from torchweld._core.launch import Kernel, cdiv, dense, disguise, multiprocessors
+from torchweld._core.kernels import decode_counts, load
+from torchweld._core.launch import Kernel, cdiv, dense, encode_counts, multiprocessors
 from torchweld._core.precision import dot_precision
 from torchweld._ops.blocksparse.matmul import plan, tiling, window
 from torchweld._ops.blocksparse.matmul.layout import BlockLayout, find_layout
@@ -100,7 +100,7 @@ def _multiply(
     row = (tile % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = _within(row, rows, adjacent_rows)
     if extents is not None:
-        sizes = reveal(extents)
+        sizes = decode_counts(extents)
         places = window.coordinates(row, sizes)
     across, down, lane = tl.arange(0, STEP)[None, :], tl.arange(0, STEP)[:, None], tl.arange(0, GROUP * BLOCK)[None, :]
     weight += batch * weight_stride * (BLOCK * BLOCK)
@@ -189,7 +189,7 @@ def _sample(
     lefts = left[0] + batch * left[1] + (tl.load(bundle) * BLOCK + lane).to(tl.int64) * left[3]
     rights = right[0] + batch * right[1] + (column * BLOCK + down % BLOCK).to(tl.int64) * right[3]
     if extents is not None:
-        sizes = reveal(extents)
+        sizes = decode_counts(extents)
     total = tl.zeros((DEPTH * BLOCK, BLOCK), tl.float32)
     first = copy % splits * share
     for step in range(tl.minimum(share, tl.cdiv(rows, ROWS) - first).to(tl.int32)):
@@ -222,7 +222,7 @@ def _geometry(written: Tensor, read: Tensor, spec: str, inverse: bool) -> tuple[
         return None, {"WINDOW": None, "INVERSE": False, "TAPS": 1}
     axes = [tuple(map(int, axis.split(","))) for axis in reversed(spec.split())]
     sizes = [tensor.shape[-2 - axis] for axis in range(len(axes)) for tensor in (written, read)]
-    return disguise(*sizes), {"WINDOW": sum(axes, ()), "INVERSE": inverse, "TAPS": math.prod(a[0] for a in axes)}
+    return encode_counts(*sizes), {"WINDOW": sum(axes, ()), "INVERSE": inverse, "TAPS": math.prod(a[0] for a in axes)}
 
 
 def multiplier(

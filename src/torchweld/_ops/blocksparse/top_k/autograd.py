@@ -29,4 +29,4 @@ class KeepLargest(Function):
         (out,) = ctx.saved_tensors
         if ctx.mode == "softmax":
             return softmax_backward(grad_out, out, None, ctx.factor, 0.0), None, None, None
-        return pointwise_backward(grad_out, out, None, None, "relu", 0.0, out.dtype, None, None)[0], None, None, None
+        return pointwise_backward(grad_out, input=out, activation="relu", input_dtype=out.dtype)[0], None, None, None

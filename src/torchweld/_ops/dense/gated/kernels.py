@@ -10,9 +10,15 @@ from torchweld._core.random import dropout_levels
 from torchweld._core.tiling import tiling
 from torchweld._ops.dense.gated.reference import halves
 
+_OPS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu", "relu": "reglu"}
 
-@Kernel
-def _gate(
+
+def _name(ACTIVATION: str, grad_out: object) -> str:
+    return f"{_OPS.get(ACTIVATION, 'glu')}_{'forward' if grad_out is None else 'backward'}_kernel"
+
+
+@Kernel.named(_name)
+def gated_kernel(
     gate: tl.tensor,
     gate_stride: tl.tensor,
     up: tl.tensor,
@@ -31,6 +37,10 @@ def _gate(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`dropout(activation(gate) * up)`, or with `grad_out` both gradients, in one pass over each tensor.
+
+    Backward computes the activation again from the gate, so forward saves no intermediate.
+    """
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     start = tl.program_id(0) % blocks * BLOCK
@@ -60,7 +70,7 @@ def _launch(
         return
     width = gate.shape[-1]
     rows, tile = gate.numel() // width, tiling(width, 1024, 2048)
-    _gate(
+    gated_kernel(
         cdiv(rows, tile["ROWS"]) * cdiv(width, tile["BLOCK"]), *as_rows(gate, width), *as_rows(up, width), *tensors,
         seed, *dropout_levels(p), rows, ACTIVATION=activation, GRAD_STRIDE=grad_stride, **tile,
     )  # fmt: skip

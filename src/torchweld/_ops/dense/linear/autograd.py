@@ -75,7 +75,9 @@ class Linear(Function):
         grad_input = grad_weight = grad_bias = None
         if out is not None:
             summed = bias_dtype if needs_bias else None
-            grad, grad_bias, _ = pointwise_backward(grad_out, out, None, None, "relu", 0.0, out.dtype, summed, None)
+            grad, grad_bias, _ = pointwise_backward(
+                grad_out, input=out, activation="relu", input_dtype=out.dtype, bias_dtype=summed
+            )
         elif needs_bias:
             grad_bias = column_sums(grad, bias_dtype)
         grad = as_matrix(grad)
@@ -151,10 +153,10 @@ class ActivateLinear(Function):
         grad_input_bias = grad_up = None
         if up is None:
             grad_input, grad_input_bias, recomputed = pointwise_backward(
-                grad_activated, input, input_bias, seed, ctx.activation, ctx.p,
-                input.dtype if needs_input else None,
-                input_bias.dtype if needs_input_bias else None,
-                input.dtype if recompute else None,
+                grad_activated, input=input, bias=input_bias, seed=seed, activation=ctx.activation, p=ctx.p,
+                input_dtype=input.dtype if needs_input else None,
+                bias_dtype=input_bias.dtype if needs_input_bias else None,
+                out_dtype=input.dtype if recompute else None,
             )  # fmt: skip
         else:
             grad_input, grad_up, recomputed = gated_backward(

@@ -19,14 +19,15 @@ def pointwise_forward(
 @operator()
 def pointwise_backward(
     grad_out: Tensor,
-    input: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    activation: str,
-    p: float,
-    input_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
-    out_dtype: torch.dtype | None,
+    *,
+    input: Tensor | None = None,
+    bias: Tensor | None = None,
+    seed: Tensor | None = None,
+    activation: str = "identity",
+    p: float = 0.0,
+    input_dtype: torch.dtype | None = None,
+    bias_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of the input and the bias, and the forward result again: each if it is given a dtype."""
     return (
@@ -64,8 +65,9 @@ class Pointwise(Function):
         grad_input = grad_bias = None
         if input_dtype is not None or bias_dtype is not None:
             grad_input, grad_bias, _ = pointwise_backward(
-                grad_out, input, bias, seed, ctx.activation, ctx.p, input_dtype, bias_dtype, None
-            )
+                grad_out, input=input, bias=bias, seed=seed, activation=ctx.activation, p=ctx.p,
+                input_dtype=input_dtype, bias_dtype=bias_dtype,
+            )  # fmt: skip
         if needs_input and unchanged:
             grad_input = grad_out
         return grad_input, grad_bias, grad_out if needs_residual else None, None, None, None

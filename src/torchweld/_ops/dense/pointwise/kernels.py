@@ -14,6 +14,20 @@ from torchweld._core.tiling import tiling
 _FLAT_WIDTH = 1024
 
 
+def _op(activation: str, bias: bool, dropout: bool, residual: bool = False) -> str:
+    """The steps that a variant fuses, such as `bias_gelu` or `bias_dropout_add`."""
+    steps = {"bias": bias, activation: activation != "identity", "dropout": dropout, "add": residual}
+    return "_".join(step for step, present in steps.items() if present) or "copy"
+
+
+def _forward_name(ACTIVATION: str, bias: object, seed: object, residual: object) -> str:
+    return f"{_op(ACTIVATION, bias is not None, seed is not None, residual is not None)}_forward_kernel"
+
+
+def _backward_name(ACTIVATION: str, bias: object, partials: object, seed: object) -> str:
+    return f"{_op(ACTIVATION, bias is not None or partials is not None, seed is not None)}_backward_kernel"
+
+
 @triton.jit
 def _locate(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
     """This program's band of rows and first column."""
@@ -34,7 +48,7 @@ def _tile(place: tl.tuple, RAGGED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.c
 @triton.jit
 def _forward_tile(
     tensors: tl.tuple,
-    levels: tl.tuple,
+    dropout: tl.tuple,
     place: tl.tuple,
     RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -51,14 +65,14 @@ def _forward_tile(
         x += load(bias + column, column < WIDTH)
     x, _ = activate(x, ACTIVATION, out.dtype.element_ty == tl.float32)
     if seed is not None:
-        x = drop(x, seed, levels[0], levels[1], row, place[1], WIDTH)
+        x = drop(x, seed, dropout[0], dropout[1], row, place[1], WIDTH)
     if residual is not None:
         x += skipped
     tl.store(out + offset, x, mask=mask)
 
 
-@Kernel
-def _forward(
+@Kernel.named(_forward_name)
+def pointwise_forward_kernel(
     input: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
@@ -72,18 +86,19 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`residual + dropout(activation(input + bias))` in one pass. Dropout's mask is never stored."""
     band, start = _locate(WIDTH, BLOCK)
-    levels, place = (threshold, factor), (band, start, elements)
+    dropout, place = (threshold, factor), (band, start, elements)
     if bias is None and (band + 1) * ROWS * WIDTH > elements:
-        _forward_tile((input, bias, residual, seed, out), levels, place, True, ACTIVATION, WIDTH, ROWS, BLOCK)
+        _forward_tile((input, bias, residual, seed, out), dropout, place, True, ACTIVATION, WIDTH, ROWS, BLOCK)
     else:
-        _forward_tile((input, bias, residual, seed, out), levels, place, False, ACTIVATION, WIDTH, ROWS, BLOCK)
+        _forward_tile((input, bias, residual, seed, out), dropout, place, False, ACTIVATION, WIDTH, ROWS, BLOCK)
 
 
 @triton.jit
 def _backward_tile(
     tensors: tl.tuple,
-    levels: tl.tuple,
+    dropout: tl.tuple,
     place: tl.tuple,
     RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -97,7 +112,7 @@ def _backward_tile(
     if input is not None:
         x = load(input + offset, mask)
     if seed is not None:
-        grad = drop(grad, seed, levels[0], levels[1], row, place[1], WIDTH)
+        grad = drop(grad, seed, dropout[0], dropout[1], row, place[1], WIDTH)
     if input is not None:
         if bias is not None:
             x += load(bias + column, column < WIDTH)
@@ -105,15 +120,15 @@ def _backward_tile(
         grad *= slope
         if out is not None:
             if seed is not None:
-                x = drop(x, seed, levels[0], levels[1], row, place[1], WIDTH)
+                x = drop(x, seed, dropout[0], dropout[1], row, place[1], WIDTH)
             tl.store(out + offset, x, mask=mask)
     if grad_input is not None:
         tl.store(grad_input + offset, grad, mask=mask)
     return grad
 
 
-@Kernel
-def _backward(
+@Kernel.named(_backward_name)
+def pointwise_backward_kernel(
     grad_out: tl.tensor,
     input: tl.tensor,
     bias: tl.tensor,
@@ -131,26 +146,29 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For the bias's gradient a program takes `STEPS` tiles, so that writing its partial sums is a small share."""
+    """The input's gradient and the bias's in one pass, and on request the forward result again.
+
+    For the bias's gradient a program takes `STEPS` tiles, so that writing its partial sums is a small share.
+    """
     band, start = _locate(WIDTH, BLOCK)
-    levels = threshold, factor
+    dropout = threshold, factor
     if partials is not None:
         sums = tl.zeros((ROWS, BLOCK), tl.float32)
         for step in tl.range(STEPS, num_stages=STAGES):
             sums += _backward_tile(
-                (grad_out, input, bias, seed, grad_input, out), levels, (band * STEPS + step, start, elements),
+                (grad_out, input, bias, seed, grad_input, out), dropout, (band * STEPS + step, start, elements),
                 False, ACTIVATION, WIDTH, ROWS, BLOCK,
             )  # fmt: skip
         column = start + tl.arange(0, BLOCK)
         tl.store(partials + band * WIDTH + column, tl.sum(sums, 0), mask=column < WIDTH)
     elif bias is None and (band + 1) * ROWS * WIDTH > elements:
         _backward_tile(
-            (grad_out, input, bias, seed, grad_input, out), levels, (band, start, elements),
+            (grad_out, input, bias, seed, grad_input, out), dropout, (band, start, elements),
             True, ACTIVATION, WIDTH, ROWS, BLOCK,
         )  # fmt: skip
     else:
         _backward_tile(
-            (grad_out, input, bias, seed, grad_input, out), levels, (band, start, elements),
+            (grad_out, input, bias, seed, grad_input, out), dropout, (band, start, elements),
             False, ACTIVATION, WIDTH, ROWS, BLOCK,
         )  # fmt: skip
 
@@ -180,7 +198,7 @@ def pointwise_forward(
     tile = _forward_tiling(width)
     programs = cdiv(elements, width * tile["ROWS"]) * cdiv(width, tile["BLOCK"])
     tensors = input.contiguous(), dense(bias), dense(residual), seed, out
-    _forward(programs, *tensors, *dropout_levels(p), elements, ACTIVATION=activation, **tile)
+    pointwise_forward_kernel(programs, *tensors, *dropout_levels(p), elements, ACTIVATION=activation, **tile)
 
 
 def pointwise_backward(
@@ -202,6 +220,6 @@ def pointwise_backward(
     partials = None if grad_bias is None else grad_out.new_empty(1, bands, width, dtype=torch.float32)
     tensors = grad_out.contiguous(), dense(input), dense(bias), seed, grad_input, out, partials
     programs = bands * cdiv(width, tile["BLOCK"])
-    _backward(programs, *tensors, *dropout_levels(p), elements, ACTIVATION=activation, **tile)
+    pointwise_backward_kernel(programs, *tensors, *dropout_levels(p), elements, ACTIVATION=activation, **tile)
     if partials is not None and grad_bias is not None:
-        sum_partials(partials, grad_bias)
+        sum_partials("bias", partials, grad_bias)

@@ -37,12 +37,13 @@ def channel_moments(
 @operator()
 def channel_apply(
     input: Tensor,
-    residual: Tensor | None,
-    keep: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
+    *,
+    residual: Tensor | None = None,
+    keep: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
     eps: float,
     activation: str,
     out_dtype: torch.dtype,
@@ -53,17 +54,18 @@ def channel_apply(
 @operator()
 def channel_reduce(
     grad_out: Tensor,
-    out: Tensor | None,
     input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
+    *,
+    out: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
     eps: float,
-    activation: str,
-    own_statistics: bool,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
+    activation: str = "identity",
+    own_statistics: bool = False,
+    weight_dtype: torch.dtype | None = None,
+    bias_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """The gradient before the ReLU that gave `out`; the weight's and the bias's; and the means that the input's needs.
 
@@ -82,13 +84,14 @@ def channel_reduce(
 def channel_gradient(
     grad_out: Tensor,
     input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    grad_means: Tensor | None,
+    *,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    grad_means: Tensor | None = None,
     eps: float,
-    activation: str,
+    activation: str = "identity",
 ) -> Tensor:
     return torch.empty_like(input)
 
@@ -96,14 +99,15 @@ def channel_gradient(
 @operator()
 def channel_frozen_backward(
     grad_out: Tensor,
-    out: Tensor | None,
-    keep: Tensor | None,
-    weight: Tensor | None,
-    variance: Tensor | None,
+    *,
+    out: Tensor | None = None,
+    keep: Tensor | None = None,
+    weight: Tensor | None = None,
+    variance: Tensor | None = None,
     eps: float,
     wants_scaled: bool,
     wants_masked: bool,
-    bias_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradient before the ReLU that gave `out` and before `keep`: times the scale, alone, and summed."""
     like = grad_out if out is None else out
@@ -135,14 +139,18 @@ def norm_gradients(
     grad_input = grad_weight = grad_bias = grad_means = None
     if out is not None or needs_weight or needs_bias or needs_means:
         masked, grad_weight, grad_bias, grad_means = channel_reduce(
-            grad_out, out, input, weight, bias, mean, variance, eps, activation, needs_means,
-            dtype_of(weight) if needs_weight else None, dtype_of(bias) if needs_bias else None,
+            grad_out, input, out=out, weight=weight, bias=bias, mean=mean, variance=variance, eps=eps,
+            activation=activation, own_statistics=needs_means,
+            weight_dtype=dtype_of(weight) if needs_weight else None, bias_dtype=dtype_of(bias) if needs_bias else None,
         )  # fmt: skip
         grad_out = grad_out if masked is None else masked
     if grad_means is not None and over_ranks is not None:
         grad_means = over_ranks(grad_means)
     if needs_input:
-        grad_input = channel_gradient(grad_out, input, weight, bias, mean, variance, grad_means, eps, activation)
+        grad_input = channel_gradient(
+            grad_out, input, weight=weight, bias=bias, mean=mean, variance=variance, grad_means=grad_means,
+            eps=eps, activation=activation,
+        )  # fmt: skip
     return grad_input, grad_out if needs_residual else None, grad_weight, grad_bias
 
 
@@ -160,7 +168,10 @@ class ChannelNorm(Function):
         variance: Tensor | None,
         form: Form,
     ) -> Tensor:
-        out = channel_apply(input, residual, None, weight, bias, mean, variance, *form[:3])
+        out = channel_apply(
+            input, residual=residual, weight=weight, bias=bias, mean=mean, variance=variance,
+            eps=form.eps, activation=form.activation, out_dtype=form.out_dtype,
+        )  # fmt: skip
         # With no residual, backward finds the activation's slope from the input, which it reads anyway.
         needs_out = residual is not None and form.activation == "relu"
         ctx.save_for_backward(out if needs_out else None, input, weight, bias, mean, variance)
@@ -187,7 +198,10 @@ class FrozenNorm(Function):
         keep: Tensor | None,
         form: Form,
     ) -> Tensor:
-        out = channel_apply(input, residual, keep, weight, bias, mean, variance, *form[:3])
+        out = channel_apply(
+            input, residual=residual, keep=keep, weight=weight, bias=bias, mean=mean, variance=variance,
+            eps=form.eps, activation=form.activation, out_dtype=form.out_dtype,
+        )  # fmt: skip
         rectified = form.activation == "relu"
         ctx.save_for_backward(out if rectified else None, None if rectified else keep, weight, variance)
         ctx.eps, ctx.bias_dtype = form.eps, dtype_of(bias)
@@ -203,8 +217,9 @@ class FrozenNorm(Function):
         scaled = masked = grad_bias = None
         if wants_scaled or wants_masked or needs_bias:
             scaled, masked, grad_bias = channel_frozen_backward(
-                gapless(grad_out) if out is None else grad_out, out, keep, weight, variance, ctx.eps,
-                wants_scaled, wants_masked, ctx.bias_dtype if needs_bias else None,
+                gapless(grad_out) if out is None else grad_out, out=out, keep=keep, weight=weight, variance=variance,
+                eps=ctx.eps, wants_scaled=wants_scaled, wants_masked=wants_masked,
+                bias_dtype=ctx.bias_dtype if needs_bias else None,
             )  # fmt: skip
         masked = masked if wants_masked else grad_out
         grad_input = scaled if wants_scaled else masked if needs_input else None

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchweld._core.kernels import load_optional
 from torchweld._core.launch import Kernel, cdiv, dense, multiprocessors, next_power_of_2
 from torchweld._core.tiling import tiling
 
@@ -63,25 +64,23 @@ def tile_count(samples: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def or_constant(values: tl.tensor, index: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
-    if values is None:
-        result = tl.full(index.shape, ABSENT, tl.float32)
-    else:
-        result = tl.load(values + index, mask=mask, other=ABSENT).to(tl.float32)
-    return result
-
-
-@triton.jit
 def coefficients(
     tensors: tl.tuple, eps: tl.tensor, segment: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> tuple:
-    """For each channel, from the weight, bias, mean and variance: its statistics' index, and the four terms."""
+    """From the weight, bias, mean and variance: each channel's group, mu, rstd, gamma and beta."""
     group, real = segment * GROUPS + channel // (WIDTH // GROUPS), channel < WIDTH
-    inverse = or_constant(tensors[3], group, real, 1.0)
+    rstd = load_optional(tensors[3], group, real, 1.0)
     if tensors[3] is not None:
-        inverse = tl.div_rn(tl.full(inverse.shape, 1.0, tl.float32), tl.sqrt_rn(inverse + eps))
-    gain, shift = or_constant(tensors[0], channel, real, 1.0), or_constant(tensors[1], channel, real, 0.0)
-    return group, or_constant(tensors[2], group, real, 0.0), inverse, gain, shift
+        rstd = tl.div_rn(tl.full(rstd.shape, 1.0, tl.float32), tl.sqrt_rn(rstd + eps))
+    gamma, beta = load_optional(tensors[0], channel, real, 1.0), load_optional(tensors[1], channel, real, 0.0)
+    return group, load_optional(tensors[2], group, real, 0.0), rstd, gamma, beta
+
+
+def op_name(groups: int, width: int, normalizes: bool = True) -> str:
+    """With no statistics, the kernels apply a convolution's bias, residual and activation."""
+    if not normalizes:
+        return "conv_epilogue"
+    return "batch_norm" if groups == width else "group_norm"
 
 
 class Walk:
@@ -127,12 +126,14 @@ class Walk:
             WIDTH=self.width, GROUPS=groups, ROWS=128, BLOCK=block,
         )  # fmt: skip
 
-    def sweep(self, kernel: Kernel, tensors: tuple[Any, ...], per_channel: tuple[Any, ...], *options: Any) -> None:
-        """`per_channel` are the weight, the bias, the mean and the variance; `options` are eps and the activation."""
+    def sweep(
+        self, kernel: Kernel, tensors: tuple[Any, ...], per_channel: tuple[Any, ...], eps: float, activation: str
+    ) -> None:
+        """`per_channel` are the weight, the bias, the mean and the variance."""
         groups = self.width if per_channel[2] is None else per_channel[2].shape[1]
         kernel(
-            self.programs, *tensors, *map(dense, per_channel), options[0], *self.geometry,
-            ACTIVATION=options[1], GROUPS=groups, **self.tile,
+            self.programs, *tensors, *map(dense, per_channel), eps, *self.geometry,
+            ACTIVATION=activation, GROUPS=groups, **self.tile,
         )  # fmt: skip
 
 

@@ -24,19 +24,20 @@ class Form(NamedTuple):
 @operator()
 def norm_forward(
     input: Tensor,
-    input_bias: Tensor | None,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
+    *,
+    input_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    seed: Tensor | None = None,
     dims: int,
     eps: float,
     center: bool,
-    p: float,
+    p: float = 0.0,
     out_dtype: torch.dtype,
-    sum_dtype: torch.dtype | None,
+    sum_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The output, the sum that was normalized (if it has a dtype), and each row's mean and inverse deviation."""
+    """The output, the sum that was normalized (if it has a dtype), and each row's mean and rstd."""
     statistics = input.new_empty(*input.shape[:-dims], 2, dtype=torch.float32)
     out = torch.empty_like(input, dtype=out_dtype, memory_format=torch.contiguous_format)
     return out, allocate_like(input, sum_dtype), statistics
@@ -45,21 +46,22 @@ def norm_forward(
 @operator()
 def norm_backward(
     grad_out: Tensor,
-    grad_sum: Tensor | None,
     saved: Tensor,
     statistics: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
+    *,
+    grad_sum: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    seed: Tensor | None = None,
     dims: int,
     center: bool,
-    p: float,
-    saved_is_output: bool,
-    input_dtype: torch.dtype | None,
-    input_bias_dtype: torch.dtype | None,
-    residual_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
+    p: float = 0.0,
+    saved_is_output: bool = False,
+    input_dtype: torch.dtype | None = None,
+    input_bias_dtype: torch.dtype | None = None,
+    residual_dtype: torch.dtype | None = None,
+    weight_dtype: torch.dtype | None = None,
+    bias_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """The gradient of each argument that is given a dtype."""
     features = saved.shape[-dims:]
@@ -86,9 +88,11 @@ class Norm(Function):
         seed: Tensor | None,
         form: Form,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        stores_sum = residual is not None and (form.return_sum or not form.memory_efficient)
         out, total, statistics = norm_forward(
-            input, input_bias, residual, weight, bias, seed, form.dims, form.eps, form.center, form.p, form.out_dtype,
-            form.sum_dtype if residual is not None and (form.return_sum or not form.memory_efficient) else None,
+            input, input_bias=input_bias, residual=residual, weight=weight, bias=bias, seed=seed,
+            dims=form.dims, eps=form.eps, center=form.center, p=form.p,
+            out_dtype=form.out_dtype, sum_dtype=form.sum_dtype if stores_sum else None,
         )  # fmt: skip
         if form.memory_efficient:
             ctx.save_for_backward(out, statistics, weight, bias, seed)
@@ -105,9 +109,11 @@ class Norm(Function):
         refuse_double_backward("norm")
         form: Form = ctx.form
         saved, statistics, weight, bias, seed = ctx.saved_tensors
-        dtypes = [dtype if ctx.needs_input_grad[index] else None for index, dtype in enumerate(ctx.dtypes)]
+        dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=False)]
         grads = norm_backward(
-            grad_out, grad_sum, saved, statistics, weight, bias, seed,
-            form.dims, form.center, form.p, form.memory_efficient, *dtypes,
+            grad_out, saved, statistics, grad_sum=grad_sum, weight=weight, bias=bias, seed=seed,
+            dims=form.dims, center=form.center, p=form.p, saved_is_output=form.memory_efficient,
+            input_dtype=dtypes[0], input_bias_dtype=dtypes[1], residual_dtype=dtypes[2],
+            weight_dtype=dtypes[3], bias_dtype=dtypes[4],
         )  # fmt: skip
         return *grads, None, None

@@ -10,7 +10,7 @@ _BLOCK = 128
 
 
 @Kernel
-def _merge(
+def sync_batch_norm_forward_merge_kernel(
     reports: tl.tensor,
     ranks: tl.int64,
     rank: tl.int64,
@@ -23,10 +23,10 @@ def _merge(
     share_out: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Chan's update, rank by rank. It sums no squares of means, and every rank gets the same bits."""
+    """Merges the ranks' moments by Chan's update, which sums no squares of means. Every rank gets the same bits."""
     channel = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, width = channel < channels, 2 * channels + 1
-    total, mean, squares = (
+    total, mean, m2 = (
         tl.zeros((BLOCK,), tl.float32),
         tl.zeros((BLOCK,), tl.float32),
         tl.zeros((BLOCK,), tl.float32),
@@ -34,16 +34,16 @@ def _merge(
     for other in range(ranks):
         report = reports + other * width
         count = tl.load(report + 2 * channels)
-        gap, share = load(report + channel, live) - mean, count / tl.maximum(total + count, 1.0)
-        squares += count * load(report + channels + channel, live) + gap * share * total * gap
-        mean += gap * share
+        delta, share = load(report + channel, live) - mean, count / tl.maximum(total + count, 1.0)
+        m2 += count * load(report + channels + channel, live) + delta * share * total * delta
+        mean += delta * share
         total += count
     tl.store(mean_out + channel, mean, mask=live)
-    tl.store(variance_out + channel, squares / tl.maximum(total, 1.0), mask=live)
+    tl.store(variance_out + channel, m2 / tl.maximum(total, 1.0), mask=live)
     own = tl.load(reports + rank * width + 2 * channels)
     tl.store(share_out + channel, own / tl.maximum(total, 1.0), mask=live)
     if running is not None:
-        targets = (mean, squares / tl.maximum(total - 1.0, 1.0))
+        targets = (mean, m2 / tl.maximum(total - 1.0, 1.0))
         for index in tl.static_range(2):
             place = running[index] + channel * running_strides[index]
             moved = (1.0 - momentum) * load(place, live) + momentum * targets[index]
@@ -62,7 +62,7 @@ def merge_reports(
     channels, running, strides = reports.shape[1] // 2, None, None
     if running_mean is not None and running_var is not None:
         running, strides = (running_mean, running_var), (running_mean.stride(0), running_var.stride(0))
-    _merge(
+    sync_batch_norm_forward_merge_kernel(
         cdiv(channels, _BLOCK),
         reports,
         len(reports),
