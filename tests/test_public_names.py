@@ -31,7 +31,7 @@ def exported(module_name):
 
 def own_classes(cls):
     """Torch's members differ between its versions, so only ours are listed."""
-    return [base for base in cls.__mro__ if base.__module__.startswith("torchweld.")]
+    return [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "torchweld"]
 
 
 def methods(cls):

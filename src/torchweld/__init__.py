@@ -1,9 +1,13 @@
 """Fused GPU kernels for training in PyTorch."""
 
+from torchweld import _old_paths  # noqa: F401 - First, so that it sees every import.
+
+# isort: split
 from torchweld import blocksparse, distributed, functional, nn, optim, sparsity
 from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
 from torchweld._accelerate.report import AccelerationReport
 from torchweld._capture import CapturedStep
+from torchweld._core.public_names import publish as _publish
 from torchweld._profile.api import profile
 
 __version__ = "0.1.0"
@@ -21,3 +25,4 @@ __all__ = [
     "profile",
     "sparsity",
 ]
+_publish(__name__)

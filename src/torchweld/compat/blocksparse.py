@@ -3,6 +3,7 @@
 There, a layout is `[in blocks, out blocks]`, a block is `[in, out]`, and blocks are stored in Morton order.
 """
 
+from torchweld._core.public_names import publish as _publish
 from torchweld.compat._blocksparse import (
     block_order,
     conv_from_blocksparse,
@@ -24,3 +25,4 @@ __all__ = [
     "lstm_to_blocksparse",
     "swap_gate_order",
 ]
+_publish(__name__)
