@@ -110,6 +110,12 @@ def test_overflow_statistics():
     assert [figure.item() for figure in functional.overflow_statistics(input)] == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_deviation_survives_a_large_mean():
+    input = 1000 + randn(1100) / 10
+    deviation = functional.overflow_statistics(input).deviation.item()
+    assert deviation == pytest.approx(input.double().std(correction=0).item(), rel=1e-3)
+
+
 def test_filter_gradient():
     input, dirty = randn(5, grad=True), values(INF, NAN, -9, 1, -INF)
     out = functional.filter_gradient(input, 0.5, 2.0, zero_nans=True)

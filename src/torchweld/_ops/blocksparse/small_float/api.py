@@ -80,10 +80,11 @@ def overflow_statistics(input: Tensor, largest: float = 65504.0, smallest: float
     if input.numel() == 0:
         return OverflowStatistics(*input.new_zeros(5, dtype=torch.float64))
     measure = (autograd if use_kernels(input) else reference).measure_values
-    over, under, sums, squares, peaks = measure(input.detach(), largest * 1.0, smallest * 1.0).double().unbind(1)
-    terms = torch.stack([over, under, sums * peaks, squares * peaks.square()])
-    saturated, flushed, mean, square = terms.sum(1) / input.numel()
-    return OverflowStatistics(saturated, flushed, mean, (square - mean.square()).clamp(min=0).sqrt(), peaks.max())
+    over, under, means, squares, peaks = measure(input.detach(), largest * 1.0, smallest * 1.0).double().unbind(1)
+    means, lengths = means * peaks, reference.run_lengths(input)
+    saturated, flushed, mean = torch.stack([over, under, means * lengths]).sum(1) / input.numel()
+    variance = (squares * peaks.square() + lengths * (means - mean).square()).sum() / input.numel()
+    return OverflowStatistics(saturated, flushed, mean, variance.sqrt(), peaks.max())
 
 
 def _round(input: Tensor, format: FloatFormat, seed: Tensor | None) -> Tensor:

@@ -82,11 +82,14 @@ def _measure(partials: tl.tensor, input: tl.tensor, largest: tl.float32, smalles
     finite = tl.where(size < float("inf"), size, 0.0)
     peak = tl.max(finite)
     relative = finite / tl.maximum(peak, 1e-37)  # Its squares cannot overflow.
+    index, _ = run_of(count)
+    mean = tl.sum(relative) / tl.sum(tl.where(index < count, 1.0, 0.0))
+    centered = tl.where(index < count, relative - mean, 0.0)
     partials += tl.program_id(0).to(tl.int64) * 5
     tl.store(partials, tl.sum(tl.where(size <= largest, 0.0, 1.0)))
     tl.store(partials + 1, tl.sum(tl.where((size > 0) & (size < smallest), 1.0, 0.0)))
-    tl.store(partials + 2, tl.sum(relative))
-    tl.store(partials + 3, tl.sum(relative * relative))
+    tl.store(partials + 2, mean)
+    tl.store(partials + 3, tl.sum(centered * centered))
     tl.store(partials + 4, peak)
 
 

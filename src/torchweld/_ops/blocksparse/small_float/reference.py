@@ -33,12 +33,23 @@ def quantize_values(
     return result.copysign(input).to(input.dtype)
 
 
+def run_lengths(input: Tensor) -> Tensor:
+    return (input.numel() - torch.arange(0, input.numel(), RUN, device=input.device)).clamp(max=RUN)
+
+
 def measure_values(input: Tensor, largest: float, smallest: float) -> Tensor:
-    """For each run: the counts over and under the range; two sums of finite magnitudes over their peak; that peak."""
+    """Five figures for each run.
+
+    They are the counts over and under the range, the mean and the summed squared deviations of the finite magnitudes
+    divided by their peak, and that peak.
+    """
     size = F.pad(upcast(input).flatten().abs(), (0, -input.numel() % RUN)).view(-1, RUN)
     finite = size.nan_to_num(0.0, 0.0)
     relative = finite / finite.amax(1, keepdim=True).clamp(min=1e-37)
-    terms = ~(size <= largest), (size > 0) & (size < smallest), relative, relative.square()
+    lengths = run_lengths(input)[:, None]
+    mean = relative.sum(1, keepdim=True) / lengths
+    centered = (relative - mean).where(torch.arange(RUN, device=input.device) < lengths, 0.0)
+    terms = ~(size <= largest), (size > 0) & (size < smallest), mean, centered.square()
     return torch.stack([*(term.sum(1, dtype=size.dtype) for term in terms), finite.amax(1)], 1)
 
 
