@@ -4,6 +4,7 @@ import importlib.util
 import os
 
 import pytest
+import quick_run
 import torch
 from hypothesis import settings
 
@@ -26,7 +27,9 @@ def pytest_configure():
         interpreter_patches.apply()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
+    quick_run.mark_the_rest_full(items)
     items.sort(key=lambda item: "builds_and_fits" not in item.name)  # Started last, they would leave other cores idle.
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:

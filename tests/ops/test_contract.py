@@ -1,6 +1,11 @@
-"""What every op promises, tested once over all the case records."""
+"""What every op promises, tested once over all the case records.
 
+The quick run checks every case's results, and tries each of the other clauses on a sample of the cases.
+"""
+
+import inspect
 import itertools
+import sys
 
 import pytest
 import torch
@@ -9,11 +14,14 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, HALF, OperatorCalls, assert_same, maker
 from torch.utils.checkpoint import checkpoint
 
+from torchweld import functional
 from torchweld._bench.accuracy import SEED, check_case, evaluate
 from torchweld._bench.cases import CASES
 from torchweld._core.case import as_tuple, leaves, map_tensors
 
-pytestmark = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+WITH_GRADIENT = {name: case for name, case in CASES.items() if case.gradient}
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+every_case_with_a_gradient = pytest.mark.parametrize("case", WITH_GRADIENT.values(), ids=WITH_GRADIENT)
 LARGE_BATCH = 41 if DEVICE.type == "cuda" else 11  # The interpreter takes one program at a time.
 
 
@@ -41,6 +49,25 @@ def transposed(tensor):
     return tensor.permute(axes).contiguous().permute(axes)
 
 
+def test_every_public_function_has_a_case(monkeypatch):
+    """A function that a case reaches only through another public one does not count."""
+    monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
+    functions = [inspect.unwrap(getattr(functional, name)) for name in functional.__all__]
+    names = {function.__code__: function.__name__ for function in functions if inspect.isfunction(function)}
+
+    def first_called(case):
+        inputs, called = small_inputs(case), []
+        sys.setprofile(lambda frame, *_: called.append(names.get(frame.f_code)))
+        try:
+            case.ours(**inputs)
+        finally:
+            sys.setprofile(None)
+        return next(filter(None, called), None)
+
+    assert set(names.values()) - set(map(first_called, CASES.values())) == set()
+
+
+@every_case
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kernels_are_as_accurate_as_torch(case, dtype, poison):
@@ -48,6 +75,7 @@ def test_kernels_are_as_accurate_as_torch(case, dtype, poison):
         check_case(case, case.inputs(maker(dtype), *shape))
 
 
+@every_case
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_reference_is_as_accurate_as_torch(case, dtype, monkeypatch):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
@@ -55,6 +83,7 @@ def test_reference_is_as_accurate_as_torch(case, dtype, monkeypatch):
         check_case(case, case.inputs(maker(dtype), *shape))
 
 
+@every_case
 def test_float64_equals_the_formula_and_passes_gradcheck(case):
     inputs = map_tensors(lambda value: value.double() if value.is_floating_point() else value, small_inputs(case))
     results, upstream = evaluate(case.ours, inputs)
@@ -64,16 +93,19 @@ def test_float64_equals_the_formula_and_passes_gradcheck(case):
         torch.manual_seed(0)
         return case.ours(**inputs | dict(zip(leaves(inputs), values, strict=True)))
 
-    assert torch.autograd.gradcheck(seeded, tuple(leaves(inputs).values()), fast_mode=True, nondet_tol=1e-12)
+    if case.gradient == "exact":
+        assert torch.autograd.gradcheck(seeded, tuple(leaves(inputs).values()), fast_mode=True, nondet_tol=1e-12)
 
 
+@every_case
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 0.0), (1.0, 300.0), (40.0, 0.0)])
 def test_ill_conditioned_data(case, scale, offset, poison):
     inputs = small_inputs(case, HALF)
-    name, first = next(iter(leaves(inputs).items()))
+    name, first = next(iter(inputs.items()))
     check_case(case, inputs | map_tensors(lambda value: value * scale + offset, {name: first}))
 
 
+@every_case
 @pytest.mark.parametrize("layout", [spaced, padded, transposed])
 def test_any_strides_and_offset(case, layout, poison):
     inputs = case.inputs(maker(HALF), *case.shapes[min(1, len(case.shapes) - 1)])
@@ -81,6 +113,7 @@ def test_any_strides_and_offset(case, layout, poison):
     check_case(case, map_tensors(layout, inputs), upstream=[layout(grad) for grad in upstream])
 
 
+@every_case
 @settings(max_examples=3 if DEVICE.type == "cuda" else 2, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(batch=st.integers(1, LARGE_BATCH), layout=st.sampled_from([torch.clone, spaced, padded]))
 def test_any_batch_size(case, poison, batch, layout):
@@ -88,6 +121,7 @@ def test_any_batch_size(case, poison, batch, layout):
     check_case(case, map_tensors(layout, small_inputs(case, HALF, batch)))
 
 
+@every_case_with_a_gradient
 def test_upstream_gradient_of_stride_zero(case, poison):
     inputs = small_inputs(case, HALF)
     expanded = [out.new_ones(()).expand(out.shape) for out in as_tuple(case.ours(**inputs))]
@@ -96,12 +130,14 @@ def test_upstream_gradient_of_stride_zero(case, poison):
     torch.testing.assert_close(evaluate(case.ours, inputs, expanded)[0], expected)
 
 
+@every_case
 def test_empty_batch(case, backend, poison):
     inputs = small_inputs(case, batch=0)
     results, upstream = evaluate(case.ours, inputs)
     assert_same(results, evaluate(case.oracle, inputs, upstream)[0])
 
 
+@every_case_with_a_gradient
 def test_inputs_and_upstream_gradients_stay_intact_through_repeated_backward(case):
     inputs = small_inputs(case, HALF)
     outputs = as_tuple(case.ours(**inputs))
@@ -115,6 +151,7 @@ def test_inputs_and_upstream_gradients_stay_intact_through_repeated_backward(cas
     torch.testing.assert_close(first, second)
 
 
+@every_case_with_a_gradient
 def test_any_mix_of_requires_grad(case, poison):
     inputs = small_inputs(case)
     expected, upstream = evaluate(case.ours, inputs)
@@ -125,6 +162,7 @@ def test_any_mix_of_requires_grad(case, poison):
         torch.testing.assert_close(results, {name: expected[name] for name in results})
 
 
+@every_case_with_a_gradient
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd(case, mode):
     inputs = small_inputs(case)
@@ -137,6 +175,7 @@ def test_without_autograd(case, mode):
     torch.testing.assert_close(out, expected)
 
 
+@every_case_with_a_gradient
 @pytest.mark.kernels
 def test_double_backward_is_right_or_raises(case):
     inputs = small_inputs(case)
@@ -154,6 +193,7 @@ def test_double_backward_is_right_or_raises(case):
             penalty_gradients(case.ours)
 
 
+@every_case_with_a_gradient
 @pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_activation_checkpointing(case, reentrant):
     inputs = small_inputs(case)
@@ -169,6 +209,7 @@ def test_activation_checkpointing(case, reentrant):
         torch.testing.assert_close(leaf.grad, expected[f"gradient of {name}"])
 
 
+@every_case
 def test_autocast_gives_the_dtypes_and_values_of_torch(case, backend):
     inputs = small_inputs(case)
 
@@ -184,6 +225,7 @@ def test_autocast_gives_the_dtypes_and_values_of_torch(case, backend):
         assert (result - exact[name]).norm() <= allowed, name
 
 
+@every_case
 @pytest.mark.kernels
 def test_compiles_to_one_graph_for_all_batch_sizes(case):
     torch.compiler.reset()
@@ -192,6 +234,8 @@ def test_compiles_to_one_graph_for_all_batch_sizes(case):
     check = {"rtol": 1e-5, "atol": 1e-5}
     expected, upstream = evaluate(case.ours, inputs)
     torch.testing.assert_close(evaluate(compiled, inputs, upstream)[0], expected, **check)
+    if not case.batched:
+        return
     larger = small_inputs(case, batch=13)
     inputs |= {name: value for name, value in larger.items() if isinstance(value, torch.Tensor)}
     expected, upstream = evaluate(case.ours, inputs)
@@ -199,6 +243,7 @@ def test_compiles_to_one_graph_for_all_batch_sizes(case):
         torch.testing.assert_close(evaluate(compiled, inputs, upstream)[0], expected, **check)
 
 
+@every_case
 @pytest.mark.kernels
 def test_operators_match_their_schemas_and_fakes(case):
     with OperatorCalls() as seen:
@@ -208,11 +253,13 @@ def test_operators_match_their_schemas_and_fakes(case):
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
+@every_case
 def test_an_operand_that_does_not_fit_is_refused_before_any_launch(case, backend):
     inputs = small_inputs(case)
     names = [name for name, value in inputs.items() if isinstance(value, torch.Tensor) and "." not in name]
     spoiled = [(names[0], inputs[names[0]].detach().long())]
-    spoiled += [(name, torch.stack([inputs[name]] * 7, -1)) for name in names[1:]]
+    if case.name != "embedding":  # Its ids may have any shape.
+        spoiled += [(name, torch.stack([inputs[name]] * 7, -1)) for name in names[1:]]
     spoiled += [(name, inputs[name].to("meta")) for name in names[1:]]
     for name, value in spoiled:
         with OperatorCalls() as seen, pytest.raises((TypeError, ValueError), match="must"):

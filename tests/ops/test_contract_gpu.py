@@ -10,7 +10,7 @@ from torchweld._core.case import Maker, as_tuple, leaves, map_tensors
 
 pytestmark = pytest.mark.gpu
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-ROWWISE = {name: case for name, case in CASES.items() if case.rowwise}
+BATCHED = {name: case for name, case in CASES.items() if case.batched}
 
 
 def inputs_of(case, batch=None, dtype=torch.bfloat16):
@@ -23,10 +23,8 @@ def stepper(case, inputs):
 
     def step():
         outputs = as_tuple(case.ours(**inputs))
-        return [
-            *(out.detach() for out in outputs),
-            *torch.autograd.grad(outputs, list(leaves(inputs).values()), upstream),
-        ]
+        grads = torch.autograd.grad(outputs, list(leaves(inputs).values()), upstream) if case.gradient else []
+        return [*(out.detach() for out in outputs), *grads]
 
     return step
 
@@ -97,7 +95,7 @@ def test_inductor(case):
     check_case(case, inputs_of(case), compiled)
 
 
-@every_case
+@pytest.mark.parametrize("case", BATCHED.values(), ids=BATCHED)
 def test_a_new_batch_size_compiles_no_kernel(case, monkeypatch):
     import triton
 
@@ -107,20 +105,3 @@ def test_a_new_batch_size_compiles_no_kernel(case, monkeypatch):
     for batch in (2, 17, 64, 1001):
         evaluate(case.ours, inputs_of(case, batch))
     assert not compiled
-
-
-@pytest.mark.xdist_group("huge")
-@pytest.mark.parametrize("case", ROWWISE.values(), ids=ROWWISE)
-def test_past_two_to_the_31_elements(case):
-    _, *rest = case.shapes[min(1, len(case.shapes) - 1)]
-    per_item = next(iter(leaves(case.inputs(maker(), 1, *rest)).values())).numel()
-    batch = 2**31 // per_item + 64
-    inputs = case.inputs(maker(torch.bfloat16), batch, *rest)
-    results, upstream = evaluate(case.ours, inputs)
-    tail = map_tensors(lambda value: value[-32:].clone() if len(value) == batch else value, inputs)
-    expected, _ = evaluate(case.ours, tail, [grad[-32:] for grad in upstream])
-    for name, result in results.items():
-        if len(result) == batch:
-            torch.testing.assert_close(result[-32:], expected[name])
-        else:
-            assert result.isfinite().all()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -54,9 +54,11 @@ class Case:
         inputs: `(maker, *shape)` to the keywords of `ours`. Those that require a gradient are differentiated.
         plain: The same maths as a user would write it in torch, taking a dropout function first.
         shapes: Small shapes for tests. The first number is a batch size, which may be anything.
-        rowwise: Each item of the batch depends on its own inputs alone, and on no random numbers.
         many_rows: A large batch size at which `plain` is still cheap.
         double_backward: The kernels have one. Otherwise asking for it raises.
+        huge: The shape that is repeated past 2^31 elements, where the small ones would be too narrow for that.
+        gradient: "surrogate" if backward is by design not the derivative of forward, and None if there is no backward.
+        batched: False if the first number of a shape sizes a weight, so that a new one may be compiled anew.
     """
 
     name: str
@@ -64,9 +66,12 @@ class Case:
     ours: Callable[..., Any]
     plain: Callable[..., Any]
     shapes: Sequence[Shape]
-    rowwise: bool = False
+    _: dataclasses.KW_ONLY
     many_rows: int = 70_000
     double_backward: bool = False
+    huge: Shape | None = None
+    gradient: Literal["exact", "surrogate"] | None = "exact"
+    batched: bool = True
 
     def oracle(self, **inputs: Any) -> Any:
         """`plain` with our dropout masks: under one seed it computes what `ours` does."""

@@ -14,10 +14,10 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(0, 1 << 62, (), dtype=torch.int64, device=device)
 
 
-def random_bits(seed: Tensor, rows: int, width: int, stream: int = 0) -> Tensor:
+def random_bits(seed: Tensor, rows: int, width: int, stream: int = 0, first_row: int = 0) -> Tensor:
     """`[rows, width]` uniform integers below `RANDOM_VALUES`. One Philox counter serves eight adjacent columns."""
     groups = (width + 7) // 8
-    counter = torch.arange(rows * groups, device=seed.device)
+    counter = torch.arange(first_row * groups, (first_row + rows) * groups, device=seed.device)
     words = [counter & WORD, counter >> 32, torch.full_like(counter, stream), torch.zeros_like(counter)]
     key_low, key_high = seed & WORD, (seed >> 32) & WORD
     for _ in range(PHILOX_ROUNDS):

@@ -36,7 +36,21 @@ def _plain_partial(drop: Drop, input: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([turned * angles.cos() + swapped * angles.sin(), rest], -1)
 
 
+def _image_inputs(make: Maker, batch: int, height: int, width: int, heads: int, size: int) -> Inputs:
+    by_row, by_column = make(height, size // 2).detach(), make(width + 1, size // 2).detach()
+    tables = {"cos_h": by_row.cos(), "sin_h": by_row.sin(), "cos_w": by_column.cos(), "sin_w": by_column.sin()}
+    return {"input": make(batch, height, width, heads, size), **tables}
+
+
+def _plain_2d(drop: Drop, input: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor) -> Tensor:
+    (first, second), width = input.chunk(2, -1), input.shape[2]
+    by_row = _plain(drop, first, cos_h[:, None, None], sin_h[:, None, None])
+    return torch.cat([by_row, _plain(drop, second, cos_w[:width, None], sin_w[:width, None])], -1)
+
+
 CASES = [
-    Case("rotary", _inputs, api.rotary, _plain, _SHAPES, rowwise=True),
+    Case("rotary", _inputs, api.rotary, _plain, _SHAPES),
     Case("rotary-partial-interleaved", _partial_inputs, _partial, _plain_partial, _SHAPES),
+    # Batch, height, width, heads and head size.
+    Case("rotary_2d", _image_inputs, api.rotary_2d, _plain_2d, [(2, 3, 2, 2, 32), (2, 2, 3, 3, 20)]),
 ]

@@ -38,6 +38,6 @@ def _boolean(input: Tensor, mask: Tensor) -> Tensor:
 
 
 CASES = [
-    Case("masked_softmax", _boolean_inputs, _boolean, _plain_boolean, _SHAPES, rowwise=True),
+    Case("masked_softmax", _boolean_inputs, _boolean, _plain_boolean, _SHAPES),
     Case("masked_softmax-causal-dropout", _additive_inputs, _causal, _plain_causal, _SHAPES),
 ]

@@ -41,7 +41,7 @@ def packed_case(name: str, is_causal: bool, p: float) -> Case:
             weights = drop_scores(weights, seed, by_query, token - cu_seqlens[sequence], p)
         return torch.einsum("qhk,khd->qhd", weights, value)
 
-    return Case(name, packed_inputs, ours, plain, _SHAPES, many_rows=3000)
+    return Case(name, packed_inputs, ours, plain, _SHAPES, many_rows=3000, huge=(1000, 3, 4, 2, 24))
 
 
 CASES = [

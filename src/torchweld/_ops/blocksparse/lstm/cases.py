@@ -41,4 +41,4 @@ def _plain(drop: Drop, input: Tensor, layer: api.LSTM, **params: Tensor) -> tupl
 
 # Batch, steps, inputs and width.
 _LAYER = Case("lstm", _inputs, _ours, _plain, [(9, 2, 8, 16)])
-CASES = [_LAYER, Case("lstm_gates", _gate_inputs, api.lstm_gates, _plain_gates, [(5, 32)], rowwise=True)]
+CASES = [_LAYER, Case("lstm_gates", _gate_inputs, api.lstm_gates, _plain_gates, [(5, 32)])]

@@ -13,6 +13,5 @@ CASES = [
         lambda input: api.max_pool(input, Window(3, 3, 2, 2, 1, 1)),
         lambda drop, input: F.max_pool2d(input, 3, 2, 1),
         [(2, 16, 2, 5), (1, 131, 5, 10)],
-        rowwise=True,
     )
 ]

@@ -21,7 +21,6 @@ CASES = [
         api.swiglu,
         lambda drop, gate, up: F.silu(gate) * up,
         _SHAPES,
-        rowwise=True,
     ),
     Case(
         "geglu-packed",

@@ -32,10 +32,22 @@ def _mlp(activation: str, activate_last: bool, recompute: bool = False) -> Case:
                 input = getattr(F, activation)(input)
         return input
 
-    return Case(f"mlp-{activation}", _mlp_inputs, ours, plain, _MLP_SHAPES)
+    return Case(f"mlp-{activation}", _mlp_inputs, ours, plain, _MLP_SHAPES, huge=(40, 4096, 4096, 64))
+
+
+def _linear_inputs(make: Maker, rows: int, before: int, after: int) -> Inputs:
+    return {"input": make(rows, before), "weight": make(after, before, std=before**-0.5), "bias": make(after, std=0.3)}
 
 
 CASES = [
+    Case(
+        "linear",
+        _linear_inputs,
+        api.linear,
+        lambda drop, input, weight, bias: F.linear(input, weight, bias),
+        [(21, 32, 64), (5, 13, 7)],
+        huge=(40, 256, 4096),
+    ),
     _mlp("relu", activate_last=True),
     _mlp("sigmoid", activate_last=True),
     _mlp("gelu", activate_last=False, recompute=True),

@@ -30,7 +30,7 @@ def _bias_activation(activation: str, p: float = 0.0) -> Case:
     def plain(drop: Drop, input: Tensor, bias: Tensor) -> Tensor:
         return drop(_ACTIVATIONS[activation](input + bias), p, len(bias))
 
-    return Case(f"bias_{activation}{'-dropout' if p else ''}", _inputs, ours, plain, _SHAPES, rowwise=not p)
+    return Case(f"bias_{activation}{'-dropout' if p else ''}", _inputs, ours, plain, _SHAPES)
 
 
 def _dropout_add(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:

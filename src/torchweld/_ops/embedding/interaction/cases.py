@@ -19,4 +19,4 @@ def _plain(drop: Drop, features: Tensor) -> Tensor:
     return torch.cat([features[:, 0], torch.bmm(features, features.mT)[:, rows, columns], padding], 1)
 
 
-CASES = [Case("dot_interaction", _inputs, api.dot_interaction, _plain, [(2, 5, 16), (2, 27, 139)], rowwise=True)]
+CASES = [Case("dot_interaction", _inputs, api.dot_interaction, _plain, [(2, 5, 16), (2, 27, 139)])]

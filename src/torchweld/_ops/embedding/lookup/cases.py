@@ -29,12 +29,17 @@ def _plain_bags(drop: Drop, weight: Tensor, input: Tensor, offsets: Tensor, per_
     return F.embedding_bag(input, weight, offsets, mode="sum", per_sample_weights=per_sample_weights)
 
 
+def _inputs(make: Maker, batch: int, length: int, rows: int, width: int) -> Inputs:
+    return {"weight": make(rows, width), "input": skewed_ids(rows, batch, length, device=make.device)}
+
+
+def _plain(drop: Drop, weight: Tensor, input: Tensor) -> Tensor:
+    return F.embedding(input, weight)
+
+
+# Batch, ids for each item, rows and width.
+_SHAPES = [(4, 2, 5, 64), (7, 4, 30, 301)]
 CASES = [
-    Case(
-        "embedding_bag",
-        _bag_inputs,
-        functools.partial(api.embedding_bag, mode="sum"),
-        _plain_bags,
-        [(4, 2, 5, 64), (7, 4, 30, 301)],
-    )
+    Case("embedding", _inputs, api.embedding, _plain, _SHAPES),
+    Case("embedding_bag", _bag_inputs, functools.partial(api.embedding_bag, mode="sum"), _plain_bags, _SHAPES),
 ]

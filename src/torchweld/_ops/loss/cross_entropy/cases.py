@@ -52,7 +52,7 @@ def _plain_capped(drop: Drop, input: Tensor, target: Tensor) -> Tensor:
 
 CASES = [
     Case("cross_entropy", _inputs, _mean, plain_mean, _SHAPES),
-    Case("cross_entropy-weighted", _weighted_inputs, _smoothed, plain_smoothed, _SHAPES, rowwise=True),
+    Case("cross_entropy-weighted", _weighted_inputs, _smoothed, plain_smoothed, _SHAPES),
     Case("cross_entropy-capped", _inputs, _capped, _plain_capped, _SHAPES),
-    Case("cross_entropy-spatial", _spatial_inputs, _smoothed, plain_smoothed, [(3, 21, 5, 7)], rowwise=True),
+    Case("cross_entropy-spatial", _spatial_inputs, _smoothed, plain_smoothed, [(3, 21, 5, 7)]),
 ]

@@ -11,6 +11,7 @@ from torchweld._ops.loss.cross_entropy.cases import plain_mean, plain_smoothed
 from torchweld._ops.loss.linear_cross_entropy import api
 
 _SHAPES = [(19, 32, 40), (6, 13, 1027)]
+_HUGE = 40, 4096, 1027
 
 
 def _linear_inputs(make: Maker, rows: int, width: int, classes: int) -> Inputs:
@@ -45,6 +46,15 @@ def _plain_linear_smoothed(
 
 
 CASES = [
-    Case("linear_cross_entropy", _linear_inputs, _linear_mean, _plain_linear_mean, [*_SHAPES, (5, 16, 33003)]),
-    Case("linear_cross_entropy-unreduced", _biased_linear_inputs, _linear_smoothed, _plain_linear_smoothed, _SHAPES),
+    Case(
+        "linear_cross_entropy", _linear_inputs, _linear_mean, _plain_linear_mean, [*_SHAPES, (5, 16, 33003)], huge=_HUGE
+    ),
+    Case(
+        "linear_cross_entropy-unreduced",
+        _biased_linear_inputs,
+        _linear_smoothed,
+        _plain_linear_smoothed,
+        _SHAPES,
+        huge=_HUGE,
+    ),
 ]

@@ -1,5 +1,7 @@
 """Cases of batch norm and group norm."""
 
+import functools
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -39,7 +41,14 @@ def _plain_group_norm(drop: Drop, input: Tensor, weight: Tensor, bias: Tensor, g
     return F.silu(F.group_norm(input, groups, weight, bias))
 
 
+def _plain_affine(drop: Drop, input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    by_channel = -1, *[1] * (input.dim() - 2)
+    return F.silu(input * weight.view(by_channel) + bias.view(by_channel))
+
+
+_affine = functools.partial(api.channel_affine, activation="silu")
 CASES = [
+    Case("channel_affine-silu", _norm_inputs, _affine, _plain_affine, [(4, 6, 4, 8), (3, 11, 301)]),
     Case("batch_norm-add-relu", _residual_inputs, _batch_norm, _plain_batch_norm, [(4, 32, 5, 6), (7, 131, 3, 2, 2)]),
     Case("batch_norm-relu", _norm_inputs, _batch_norm, _plain_batch_norm, [(4, 6, 4, 8), (3, 11, 301), (300, 20)]),
     # Batch, groups, channels and positions. Images are channels-last, and sequences channels-first.
@@ -49,7 +58,6 @@ CASES = [
         _group_norm,
         _plain_group_norm,
         [(2, 4, 24, 4, 5), (3, 5, 15, 67)],
-        rowwise=True,
         many_rows=20_000,
     ),
 ]

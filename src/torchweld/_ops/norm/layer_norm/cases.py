@@ -70,14 +70,14 @@ _no_bias = functools.partial(_inputs, bias=False)
 _fp32_affine = functools.partial(_inputs, dtype=torch.float32)
 _from_output = functools.partial(_rms_norm, memory_efficient=True)
 CASES = [
-    Case("layer_norm", _inputs, _layer_norm, _plain_layer_norm, _SHAPES, rowwise=True),
-    Case("rms_norm", _no_bias, _rms_norm, _plain_rms_norm, _SHAPES, rowwise=True),
+    Case("layer_norm", _inputs, _layer_norm, _plain_layer_norm, _SHAPES),
+    Case("rms_norm", _no_bias, _rms_norm, _plain_rms_norm, _SHAPES),
     Case("add_layer_norm", _residual_inputs, _add_layer_norm, _plain_add_layer_norm, _SHAPES),
     Case("layer_norm-bare", lambda make, *shape: {"input": make(*shape)}, _layer_norm, _plain_layer_norm, _SHAPES[:2]),
     Case("layer_norm-fp32-weight", _fp32_affine, _layer_norm, _plain_layer_norm, _SHAPES[:2]),
     Case("rms_norm-from-output", _no_bias, _from_output, _plain_from_output, _SHAPES[:2]),
     Case(
         "add_rms_norm-fp32-sum", functools.partial(_residual_inputs, bias=False, dtype=torch.float32),
-        _add_rms_norm, _plain_add_rms_norm, _SHAPES, rowwise=True,
+        _add_rms_norm, _plain_add_rms_norm, _SHAPES,
     ),
 ]  # fmt: skip

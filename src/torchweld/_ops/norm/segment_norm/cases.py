@@ -22,4 +22,4 @@ def _plain_norm(drop: Drop, input: Tensor, weight: Tensor, bias: Tensor) -> Tens
     return F.layer_norm(segments, segments.shape[2:]).flatten(1) * weight + bias
 
 
-CASES = [Case("segment_layer_norm", _norm_inputs, _norm, _plain_norm, [(5, 128)], rowwise=True)]
+CASES = [Case("segment_layer_norm", _norm_inputs, _norm, _plain_norm, [(5, 128)])]

@@ -43,5 +43,6 @@ CASES = [
         functools.partial(api.joint_rnnt_loss, reduction="none"),
         _plain_whole,
         [(2, 3, 2, 16, 8), (3, 5, 4, 37, 29)],
+        huge=(40, 8, 2, 4096, 16),
     )
 ]

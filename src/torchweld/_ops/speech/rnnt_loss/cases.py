@@ -38,4 +38,4 @@ def plain_loss(drop: Drop, logits: Tensor, targets: Tensor, logit_lengths: Tenso
 
 _ours = functools.partial(api.rnnt_loss, reduction="none")
 # Batch, frames, labels + 1 and classes.
-CASES = [Case("rnnt_loss", _ragged_inputs, _ours, plain_loss, [(2, 4, 3, 16), (3, 6, 5, 1031)], rowwise=True)]
+CASES = [Case("rnnt_loss", _ragged_inputs, _ours, plain_loss, [(2, 4, 3, 16), (3, 6, 5, 1031)])]
