@@ -137,7 +137,8 @@ def run_rank_stages(device, dtype):
     merge_reports(torch.ones(2, 17, device=device), *running, 1, 0.1)
     rows, labels = torch.ones(2, device=device), torch.zeros(2, 1, dtype=torch.int64, device=device)
     logits, weight = torch.ones(2, 1100, 1, device=device, dtype=dtype), torch.ones(2200, device=device)
-    split_loss_backward(rows, rows.repeat(2, 1), logits, labels, weight, -100, 0.1, 0.0, 0.0, 1100, 2200)
+    options = {"ignore_index": -100, "smoothing": 0.1, "softcap": 0.0, "z_loss": 0.0}
+    split_loss_backward(rows, rows.repeat(2, 1), logits, labels, weight, first_class=1100, num_classes=2200, **options)
 
 
 def run_block_sparse(device, dtype):

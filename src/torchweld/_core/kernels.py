@@ -87,6 +87,24 @@ def decode_counts(encoded: tl.tuple) -> tuple:
 
 
 @triton.jit
+def load_scalars(table: tl.tensor, COUNT: tl.constexpr) -> tuple:
+    """Adjacent values of a table. Loaded a step ahead as scalars, they leave the tiles' loads free to be pipelined."""
+    values: tl.tuple = ()
+    for index in tl.static_range(COUNT):
+        values = values + (tl.load(table + index),)
+    return values
+
+
+@triton.jit
+def select(values: tl.tuple, which: tl.tensor, FIRST: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
+    """`values[FIRST + EVERY * which]`."""
+    chosen = values[FIRST] + tl.zeros(which.shape, tl.int32)
+    for index in tl.static_range(FIRST + EVERY, len(values), EVERY):
+        chosen = tl.where(which == (index - FIRST) // EVERY, values[index], chosen)
+    return chosen
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     # Near zero the exponential form cancels, so the Taylor series takes over.
     square = x * x

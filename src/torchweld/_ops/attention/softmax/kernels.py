@@ -11,6 +11,10 @@ from torch import Tensor
 from torchweld._core.kernels import LOG2_E, drop, load
 from torchweld._core.launch import Kernel, cdiv, next_power_of_2
 from torchweld._core.random import dropout_levels
+from torchweld._core.softmax_kernels import (
+    add_logits,
+    finite_or_zero,
+)
 
 _WIDEST_IN_REGISTERS = 16384
 
@@ -36,30 +40,25 @@ def _scores(
 
 
 @triton.jit
-def _finite_or_zero(peak: tl.tensor) -> tl.tensor:
-    return tl.where(peak == -float("inf"), 0.0, peak)
-
-
-@triton.jit
 def _store_probabilities(
-    weights: tl.tensor,
-    total: tl.tensor,
+    exps: tl.tensor,
+    row_sum: tl.tensor,
     out: tl.tensor,
     dropped: tl.tensor,
     seed: tl.tensor,
-    levels: tl.tuple,
+    dropout: tl.tuple,
     place: tl.tuple,
 ) -> None:
     row, first, width, inside = place
-    offset = row * width + first + tl.arange(0, weights.shape[1])[None, :]
-    y = weights * tl.where(total == 0, 0.0, 1.0 / total)
+    offset = row * width + first + tl.arange(0, exps.shape[1])[None, :]
+    y = exps * tl.where(row_sum == 0, 0.0, 1.0 / row_sum)
     tl.store(out + offset, y, mask=inside)
     if seed is not None:
-        tl.store(dropped + offset, drop(y, seed, levels[0], levels[1], row, first, width), mask=inside)
+        tl.store(dropped + offset, drop(y, seed, dropout[0], dropout[1], row, first, width), mask=inside)
 
 
 @Kernel
-def _forward(
+def softmax_forward_kernel(
     input: tl.tensor,
     mask: tl.tensor,
     mask_strides: tl.tensor,
@@ -77,7 +76,10 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The input is `[batch, heads, queries, width]`, and a program takes some queries of one head."""
+    """Scale, mask, softmax and dropout in one pass. Under a causal mask, scores past the diagonal are not read.
+
+    The input is `[batch, heads, queries, width]`, and a program takes some queries of one head.
+    """
     tiles = tl.cdiv(queries, ROWS)
     matrix = tl.program_id(0) // tiles
     query = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
@@ -86,43 +88,40 @@ def _forward(
     if mask is not None:
         mask += matrix // heads * mask_strides[0] + matrix % heads * mask_strides[1] + query * mask_strides[2]
     last_seen = tl.minimum(query, width).to(tl.int32) if CAUSAL else None
-    lane, levels = tl.arange(0, BLOCK)[None, :], (threshold, factor)
+    lane, dropout = tl.arange(0, BLOCK)[None, :], (threshold, factor)
     if LOOPED:
-        peak = tl.full((ROWS, 1), -float("inf"), tl.float32)
-        total = tl.zeros((ROWS, 1), tl.float32)
+        row_max = tl.full((ROWS, 1), -float("inf"), tl.float32)
+        row_sum = tl.zeros((ROWS, 1), tl.float32)
         for first in range(0, width, BLOCK):
             x = _scores(input, mask, first + lane, live & (first + lane < width), last_seen, scale)
-            higher = tl.maximum(peak, tl.max(x, 1)[:, None])
-            base = _finite_or_zero(higher)
-            total = total * tl.exp2((peak - base) * LOG2_E) + tl.sum(tl.exp2((x - base) * LOG2_E), 1)[:, None]
-            peak = higher
+            row_max, row_sum = add_logits(row_max, row_sum, x, STARTS_FINITE=False)
         for first in range(0, width, BLOCK):
             inside = live & (first + lane < width)
             x = _scores(input, mask, first + lane, inside, last_seen, scale)
-            weights = tl.exp2((x - _finite_or_zero(peak)) * LOG2_E)
-            _store_probabilities(weights, total, out, dropped, seed, levels, (row, first, width, inside))
+            exps = tl.exp2((x - finite_or_zero(row_max)) * LOG2_E)
+            _store_probabilities(exps, row_sum, out, dropped, seed, dropout, (row, first, width, inside))
     else:
         inside = live & (lane < width)
         x = _scores(input, mask, lane, inside, last_seen, scale)
-        weights = tl.exp2((x - _finite_or_zero(tl.max(x, 1)[:, None])) * LOG2_E)
-        _store_probabilities(weights, tl.sum(weights, 1)[:, None], out, dropped, seed, levels, (row, 0, width, inside))
+        exps = tl.exp2((x - finite_or_zero(tl.max(x, 1)[:, None])) * LOG2_E)
+        _store_probabilities(exps, tl.sum(exps, 1)[:, None], out, dropped, seed, dropout, (row, 0, width, inside))
 
 
 @triton.jit
 def _backward_terms(
-    grad_out: tl.tensor, out: tl.tensor, seed: tl.tensor, levels: tl.tuple, place: tl.tuple, BLOCK: tl.constexpr
+    grad_out: tl.tensor, out: tl.tensor, seed: tl.tensor, dropout: tl.tuple, place: tl.tuple, BLOCK: tl.constexpr
 ) -> tuple:
     row, first, width, live = place
     column = first + tl.arange(0, BLOCK)[None, :]
     offset, inside = row * width + column, live & (column < width)
-    y, slope = load(out + offset, inside), load(grad_out + offset, inside)
+    y, dy = load(out + offset, inside), load(grad_out + offset, inside)
     if seed is not None:
-        slope = drop(slope, seed, levels[0], levels[1], row, first, width)
-    return y, slope, offset, inside
+        dy = drop(dy, seed, dropout[0], dropout[1], row, first, width)
+    return y, dy, offset, inside
 
 
 @Kernel
-def _backward(
+def softmax_backward_kernel(
     grad_out: tl.tensor,
     out: tl.tensor,
     seed: tl.tensor,
@@ -136,20 +135,21 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`y * (dy - sum(y * dy)) * scale` in one pass, with dropout's mask drawn again from the seed."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    live, levels = row < rows, (threshold, factor)
+    live, dropout = row < rows, (threshold, factor)
     if LOOPED:
         products = tl.zeros((ROWS, BLOCK), tl.float32)
         for first in range(0, width, BLOCK):
-            y, slope, offset, inside = _backward_terms(grad_out, out, seed, levels, (row, first, width, live), BLOCK)
-            products += y * slope
-        mean = tl.sum(products, 1)[:, None]
+            y, dy, offset, inside = _backward_terms(grad_out, out, seed, dropout, (row, first, width, live), BLOCK)
+            products += y * dy
+        delta = tl.sum(products, 1)[:, None]
         for first in range(0, width, BLOCK):
-            y, slope, offset, inside = _backward_terms(grad_out, out, seed, levels, (row, first, width, live), BLOCK)
-            tl.store(grad_input + offset, y * (slope - mean) * scale, mask=inside)
+            y, dy, offset, inside = _backward_terms(grad_out, out, seed, dropout, (row, first, width, live), BLOCK)
+            tl.store(grad_input + offset, y * (dy - delta) * scale, mask=inside)
     else:
-        y, slope, offset, inside = _backward_terms(grad_out, out, seed, levels, (row, 0, width, live), BLOCK)
-        tl.store(grad_input + offset, y * (slope - tl.sum(y * slope, 1)[:, None]) * scale, mask=inside)
+        y, dy, offset, inside = _backward_terms(grad_out, out, seed, dropout, (row, 0, width, live), BLOCK)
+        tl.store(grad_input + offset, y * (dy - tl.sum(y * dy, 1)[:, None]) * scale, mask=inside)
 
 
 @functools.cache
@@ -180,7 +180,7 @@ def softmax_forward(
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(mask.shape[:3], mask.stride(), strict=False))
         mask = mask.view(torch.int8) if mask.dtype == torch.bool else mask
     tiling = _tiling(next_power_of_2(width))
-    _forward(
+    softmax_forward_kernel(
         math.prod(batch) * heads * cdiv(queries, tiling["ROWS"]), input.contiguous(), mask, strides, seed, *outputs,
         *dropout_levels(p), scale, heads, queries, width, CAUSAL=is_causal, **tiling,
     )  # fmt: skip
@@ -192,4 +192,4 @@ def softmax_backward(
     width = grad_out.shape[-1]
     rows, tiling = grad_out.numel() // max(width, 1), _tiling(next_power_of_2(width))
     tensors = grad_out.contiguous(), probabilities.contiguous(), seed, grad_input
-    _backward(cdiv(rows, tiling["ROWS"]), *tensors, *dropout_levels(p), scale, rows, width, **tiling)
+    softmax_backward_kernel(cdiv(rows, tiling["ROWS"]), *tensors, *dropout_levels(p), scale, rows, width, **tiling)

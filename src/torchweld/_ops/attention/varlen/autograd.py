@@ -17,10 +17,11 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_bounds: Tensor | None,
-    key_bounds: Tensor | None,
-    visible: Tensor | None,
-    seed: Tensor | None,
+    *,
+    query_bounds: Tensor | None = None,
+    key_bounds: Tensor | None = None,
+    visible: Tensor | None = None,
+    seed: Tensor | None = None,
     tokens_first: bool,
     scale: float,
     is_causal: bool,
@@ -34,21 +35,22 @@ def attention_forward(
 
 @operator()
 def attention_backward(
-    together: bool,
     grad_out: Tensor,
     out: Tensor,
     statistics: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_bounds: Tensor | None,
-    key_bounds: Tensor | None,
-    visible: Tensor | None,
-    seed: Tensor | None,
+    *,
+    query_bounds: Tensor | None = None,
+    key_bounds: Tensor | None = None,
+    visible: Tensor | None = None,
+    seed: Tensor | None = None,
     tokens_first: bool,
     scale: float,
     is_causal: bool,
     p: float,
+    together: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`together` puts the three gradients side by side in the first, as one product of their projections takes them."""
     if together:
@@ -72,15 +74,23 @@ class Attention(Function):
         is_causal: bool,
         p: float,
     ) -> Tensor:
-        tensors = query, key, value, query_bounds, key_bounds, visible, seed
         ctx.options = tokens_first, scale, is_causal, p
         ctx.together = query_bounds is None and not torch.compiler.is_compiling() and query.shape == key.shape
-        out, statistics = attention_forward(*tensors, tokens_first, scale, is_causal, p)
-        ctx.save_for_backward(out, statistics, *tensors)
+        out, statistics = attention_forward(
+            query, key, value, query_bounds=query_bounds, key_bounds=key_bounds, visible=visible, seed=seed,
+            tokens_first=tokens_first, scale=scale, is_causal=is_causal, p=p,
+        )  # fmt: skip
+        ctx.save_for_backward(out, statistics, query, key, value, query_bounds, key_bounds, visible, seed)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("attention")
-        grads = attention_backward(ctx.together, grad_out, *ctx.saved_tensors, *ctx.options)
+        out, statistics, query, key, value, query_bounds, key_bounds, visible, seed = ctx.saved_tensors
+        tokens_first, scale, is_causal, p = ctx.options
+        grads = attention_backward(
+            grad_out, out, statistics, query, key, value,
+            query_bounds=query_bounds, key_bounds=key_bounds, visible=visible, seed=seed,
+            tokens_first=tokens_first, scale=scale, is_causal=is_causal, p=p, together=ctx.together,
+        )  # fmt: skip
         return *(grads[0].unbind() if ctx.together else grads), None, None, None, None, None, None, None, None

@@ -20,35 +20,37 @@ def block_attention_forward(
     key: Tensor,
     value: Tensor,
     layout: Tensor,
-    masks: Tensor | None,
-    key_lengths: Tensor | None,
-    seed: Tensor | None,
+    *,
+    masks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    seed: Tensor | None = None,
     block: int,
     scale: float,
     is_causal: bool,
     p: float,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output, and for whole blocks of queries the terms of their weights, `2 ** (score - shift) * share`.
+    """The output, and for whole blocks of queries what makes probabilities of scores: `2 ** (score - lse)`.
 
-    For 16-bit data the share is folded into the shift. That would cost fp32 its accuracy where scores are large.
+    That would cost fp32 its accuracy where scores are large. There `lse` is the maximum, beside an inverse sum.
     """
-    shifts = query.new_empty(*query.shape[:2], layout.shape[1] * block, dtype=torch.float32)
-    return _ordered_like(query), shifts, torch.empty_like(shifts) if query.dtype == torch.float32 else None
+    lses = query.new_empty(*query.shape[:2], layout.shape[1] * block, dtype=torch.float32)
+    return _ordered_like(query), lses, torch.empty_like(lses) if query.dtype == torch.float32 else None
 
 
 @operator()
 def block_attention_backward(
     grad_out: Tensor,
     out: Tensor,
-    shifts: Tensor,
-    shares: Tensor | None,
+    lses: Tensor,
+    inverse_sums: Tensor | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     layout: Tensor,
-    masks: Tensor | None,
-    key_lengths: Tensor | None,
-    seed: Tensor | None,
+    *,
+    masks: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    seed: Tensor | None = None,
     block: int,
     scale: float,
     is_causal: bool,
@@ -70,12 +72,22 @@ class BlockAttention(Function):
         seed: Tensor | None,
         options: tuple[int, float, bool, float],
     ) -> Tensor:
-        tensors, ctx.options = (query, key, value, layout, masks, key_lengths, seed), options
-        out, shifts, shares = block_attention_forward(*tensors, *options)
-        ctx.save_for_backward(out, shifts, shares, *tensors)
+        ctx.options = block, scale, is_causal, p = options
+        out, lses, inverse_sums = block_attention_forward(
+            query, key, value, layout, masks=masks, key_lengths=key_lengths, seed=seed,
+            block=block, scale=scale, is_causal=is_causal, p=p,
+        )  # fmt: skip
+        ctx.save_for_backward(out, lses, inverse_sums, query, key, value, layout, masks, key_lengths, seed)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("block_sparse_attention")
-        return *block_attention_backward(grad_out, *ctx.saved_tensors, *ctx.options), None, None, None, None, None
+        out, lses, inverse_sums, query, key, value, layout, masks, key_lengths, seed = ctx.saved_tensors
+        block, scale, is_causal, p = ctx.options
+        grads = block_attention_backward(
+            grad_out, out, lses, inverse_sums, query, key, value, layout,
+            masks=masks, key_lengths=key_lengths, seed=seed,
+            block=block, scale=scale, is_causal=is_causal, p=p,
+        )  # fmt: skip
+        return *grads, None, None, None, None, None

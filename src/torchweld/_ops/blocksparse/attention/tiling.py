@@ -1,4 +1,4 @@
-"""Tile sizes of block-sparse attention. Every choice fits in 99 KiB of shared memory."""
+"""Tile sizes of block-sparse attention. A card with less shared memory may get fewer stages."""
 
 from typing import NamedTuple
 

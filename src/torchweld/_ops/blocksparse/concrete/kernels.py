@@ -8,8 +8,8 @@ from torchweld._core.launch import Kernel, dense
 from torchweld._ops.blocksparse.small_float.kernels import read, runs, uniform, write
 
 
-@Kernel
-def _open(
+@Kernel.named(lambda grad_out: "concrete_gate_forward_kernel" if grad_out is None else "concrete_gate_backward_kernel")
+def concrete_gate_kernel(
     out: tl.tensor,
     log_alpha: tl.tensor,
     grad_out: tl.tensor,
@@ -19,10 +19,11 @@ def _open(
     span: tl.float32,
     count: tl.int64,
 ) -> None:
+    """The hard concrete gate, or with `grad_out` its gradient. Backward draws the same noise again from the seed."""
     x = read(log_alpha, count)
     if seed is not None:
-        chance = uniform(seed)
-        x += tl.log(chance / (1 - chance))
+        u = uniform(seed)
+        x += tl.log(u / (1 - u))
     value, slope = activate(x * sharpness, "sigmoid", True)
     gate = value * span + low
     if grad_out is None:
@@ -32,4 +33,4 @@ def _open(
 
 
 def concrete_gate(out: Tensor, log_alpha: Tensor, grad_out: Tensor | None, seed: Tensor | None, *shape: float) -> None:
-    _open(runs(out), out, dense(log_alpha), dense(grad_out), seed, *shape, out.numel())
+    concrete_gate_kernel(runs(out), out, dense(log_alpha), dense(grad_out), seed, *shape, out.numel())

@@ -20,14 +20,15 @@ def lstm_forward(
     hidden: Tensor,
     cell: Tensor,
     weight: Tensor,
-    gain: Tensor | None,
-    bias: Tensor | None,
+    *,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
     key: str,
     forget_bias: float,
     eps: float,
     for_backward: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The hidden states; the cells from the first, or two that take turns; the gates' sums; and their norms' scales."""
+    """The hidden states; the cells from the first, or two that take turns; the gates' sums; and their norms' rstds."""
     steps, rows, width = projected.shape[0], *hidden.shape
     return (
         projected.new_empty(steps, rows, width),
@@ -43,10 +44,11 @@ def lstm_backward(
     grad_cell: Tensor,
     cells: Tensor,
     saved: Tensor,
-    scales: Tensor | None,
+    rstds: Tensor | None,
     weight: Tensor,
-    gain: Tensor | None,
-    bias: Tensor | None,
+    *,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
     key: str,
     forget_bias: float,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
@@ -85,28 +87,36 @@ class Recurrence(Function):
         ctx.layout, ctx.form, ctx.weight_dtype = layout, form, weight.dtype
         hidden, weight = cast(hidden, projected.dtype), cast(weight, projected.dtype)
         key = "" if layout is None else layout._key
-        hiddens, cells, saved, scales = lstm_forward(projected, hidden, cell, weight, gain, bias, key, *form)
-        ctx.save_for_backward(hidden, hiddens, cells, saved, scales, weight, gain, bias)
+        hiddens, cells, saved, rstds = lstm_forward(
+            projected, hidden, cell, weight, gain=gain, bias=bias, key=key,
+            forget_bias=form.forget_bias, eps=form.eps, for_backward=form.for_backward,
+        )  # fmt: skip
+        ctx.save_for_backward(hidden, hiddens, cells, saved, rstds, weight, gain, bias)
         return hiddens, cells[-1 if form.for_backward else projected.shape[0] % 2].to(projected.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad_hiddens: Tensor, grad_last_cell: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("LSTM")
-        hidden, hiddens, cells, saved, scales, weight, gain, bias = ctx.saved_tensors
+        hidden, hiddens, cells, saved, rstds, weight, gain, bias = ctx.saved_tensors
         key, width, needs = "" if ctx.layout is None else ctx.layout._key, hidden.shape[1], ctx.needs_input_grad
         grad_sums, grad_cell, grad_gain, grad_bias = lstm_backward(
-            grad_hiddens, grad_last_cell, cells, saved, scales, weight, gain, bias, key, ctx.form.forget_bias
-        )
+            grad_hiddens, grad_last_cell, cells, saved, rstds, weight,
+            gain=gain, bias=bias, key=key, forget_bias=ctx.form.forget_bias,
+        )  # fmt: skip
         grad_sums, grad_hidden, grad_weight = grad_sums[:-1], None, None
         if needs[1] and key:
-            grad_hidden = block_product(grad_sums[:1], weight, None, key, True, False, "", False, width, 0, 0, 0)[0]
+            grad_hidden = block_product(grad_sums[:1], weight, key=key, transposed=True, backward=True, features=width)[
+                0
+            ]
         elif needs[1]:
             grad_hidden = grad_sums[0] @ weight
         if needs[3]:  # One product over all the steps.
             left, right = grad_sums.flatten(0, 1), torch.cat([hidden, hiddens[:-1].flatten(0, 1)])
             if key:
-                sizes = weight.shape[0], 1, weight.shape[-1], ctx.weight_dtype
-                grad_weight = block_sample(left[None], right[None], key, False, "", False, *sizes)[0]
+                grad_weight = block_sample(
+                    left[None], right[None], key=key, backward=True,
+                    blocks=weight.shape[0], size=weight.shape[-1], dtype=ctx.weight_dtype,
+                )[0]  # fmt: skip
             else:
                 grad_weight = weight_gradient(left, right, weight, ctx.weight_dtype)
         if needs[5] and gain is None:

@@ -32,7 +32,7 @@ def _locate(rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.
 
 
 @triton.jit
-def _four(start: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+def _load_gates(start: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tuple:
     """The input, forget, cell and output gates' parts of a row."""
     return load(start, mask), load(start + WIDTH, mask), load(start + 2 * WIDTH, mask), load(start + 3 * WIDTH, mask)
 
@@ -53,14 +53,14 @@ def _gates(
 ) -> tuple:
     """The four gates, and their slopes."""
     if gain is not None:
-        sums = _times(sums, _four(gain + unit, unit < WIDTH, WIDTH))
+        sums = _times(sums, _load_gates(gain + unit, unit < WIDTH, WIDTH))
     if bias is not None:
-        sums = _plus(sums, _four(bias + unit, unit < WIDTH, WIDTH))
-    admit, admit_slope = activate(sums[0], "sigmoid", True)
-    keep, keep_slope = activate(sums[1] + forget_bias, "sigmoid", True)
-    show, show_slope = activate(sums[3], "sigmoid", True)
-    news = tanh(sums[2])
-    return (admit, keep, news, show), (admit_slope, keep_slope, 1 - news * news, show_slope)
+        sums = _plus(sums, _load_gates(bias + unit, unit < WIDTH, WIDTH))
+    i, i_slope = activate(sums[0], "sigmoid", True)
+    f, f_slope = activate(sums[1] + forget_bias, "sigmoid", True)
+    o, o_slope = activate(sums[3], "sigmoid", True)
+    g = tanh(sums[2])
+    return (i, f, g, o), (i_slope, f_slope, 1 - g * g, o_slope)
 
 
 @triton.jit
@@ -69,11 +69,11 @@ def _mean(values: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @Kernel
-def _advance(
+def lstm_forward_kernel(
     hidden: tl.tensor,
     cell: tl.tensor,
     saved: tl.tensor,
-    scales: tl.tensor,
+    rstds: tl.tensor,
     projected: tl.tensor,
     last_cell: tl.tensor,
     recurrent: tl.tensor,
@@ -89,10 +89,13 @@ def _advance(
     UNITS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`recurrent` is the last hidden state if there is a `weight`, and otherwise the product of the two."""
+    """One time step: the recurrent product, the gates' norms, the activations and the new cell, in one launch.
+
+    `recurrent` is the last hidden state if there is a `weight`, and otherwise the product of the two.
+    """
     row, first, unit, mask = _locate(rows, WIDTH, ROWS, UNITS)
     at, wide = row * WIDTH + unit, row * (4 * WIDTH) + unit
-    sums, memory = _four(projected + wide, mask, WIDTH), load(last_cell + at, mask)
+    sums, c = _load_gates(projected + wide, mask, WIDTH), load(last_cell + at, mask)
     if weight is not None:
         lane = tl.arange(0, 4 * UNITS)[None, :]  # A unit's four gates are adjacent, so that they split in registers.
         weights = weight + (lane % 4 * WIDTH + first + lane // 4) * WIDTH
@@ -103,36 +106,36 @@ def _advance(
             w = tl.load(weights + down, mask=(down < WIDTH) & (first + lane // 4 < WIDTH), other=0.0)
             total = tl.dot(h, w, total, input_precision=PRECISION)
         even, odd = tl.split(tl.reshape(total, ROWS, UNITS, 2, 2))
-        admit, news = tl.split(even)
-        keep, show = tl.split(odd)
-        sums = _plus(sums, (admit, keep, news, show))
+        i, g = tl.split(even)
+        f, o = tl.split(odd)
+        sums = _plus(sums, (i, f, g, o))
     elif recurrent is not None:
-        sums = _plus(sums, _four(recurrent + wide, mask, WIDTH))
+        sums = _plus(sums, _load_gates(recurrent + wide, mask, WIDTH))
     if gain is not None:
         normalized: tl.tuple = ()
         for index in tl.static_range(4):
             centered = sums[index] - _mean(sums[index], mask, WIDTH)
-            scale = 1.0 / tl.sqrt_rn(_mean(centered * centered, mask, WIDTH) + eps)
-            tl.store(scales + row * 4 + index, scale)
-            normalized = normalized + (centered * scale,)
+            rstd = 1.0 / tl.sqrt_rn(_mean(centered * centered, mask, WIDTH) + eps)
+            tl.store(rstds + row * 4 + index, rstd)
+            normalized = normalized + (centered * rstd,)
         sums = normalized
     if saved is not None:
         for index in tl.static_range(4):
             tl.store(saved + wide + index * WIDTH, sums[index], mask=mask)
     gates, _ = _gates(sums, gain, bias, forget_bias, unit, WIDTH)
-    memory = gates[1] * memory + gates[0] * gates[2]
-    tl.store(cell + at, memory, mask=mask)
-    tl.store(hidden + at, gates[3] * tanh(memory), mask=mask)
+    c = gates[1] * c + gates[0] * gates[2]
+    tl.store(cell + at, c, mask=mask)
+    tl.store(hidden + at, gates[3] * tanh(c), mask=mask)
 
 
 @Kernel
-def _retreat(
+def lstm_backward_kernel(
     grad_sums: tl.tensor,
     grad_last_cell: tl.tensor,
     grad_hidden: tl.tensor,
     grad_cell: tl.tensor,
     saved: tl.tensor,
-    scales: tl.tensor,
+    rstds: tl.tensor,
     last_cell: tl.tensor,
     recurrent: tl.tensor,
     weight: tl.tensor,
@@ -147,32 +150,33 @@ def _retreat(
     UNITS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`recurrent` is the next step's `grad_sums` if there is a `weight`, and otherwise the product of the two.
+    """One time step of the gradient, in one launch. It computes the gates and the cell again from `saved`.
 
+    `recurrent` is the next step's `grad_sums` if there is a `weight`, and otherwise the product of the two.
     `partials` gather the gain's and the bias's gradients over time, for each row.
     """
     row, _first, unit, mask = _locate(rows, WIDTH, ROWS, UNITS)
     at, wide = row * WIDTH + unit, row * (4 * WIDTH) + unit
-    sums, last = _four(saved + wide, mask, WIDTH), load(last_cell + at, mask)
-    upstream, carried = load(grad_hidden + at, mask), load(grad_cell + at, mask)
+    sums, last = _load_gates(saved + wide, mask, WIDTH), load(last_cell + at, mask)
+    dh, dc = load(grad_hidden + at, mask), load(grad_cell + at, mask)
     if weight is not None:
         part = tl.arange(0, 4)[:, None, None] * WIDTH  # The tile is too small to share, so each warp sums one gate.
         total = tl.zeros((4, ROWS, UNITS), tl.float32)
         for start in range(0, WIDTH, STEP):
             across, down = start + tl.arange(0, STEP)[None, None, :], start + tl.arange(0, STEP)[None, :, None]
             live = (row[None, :, :] < rows) & (across < WIDTH)
-            later = tl.load(recurrent + row[None, :, :] * (4 * WIDTH) + part + across, mask=live, other=0.0)
+            next_grads = tl.load(recurrent + row[None, :, :] * (4 * WIDTH) + part + across, mask=live, other=0.0)
             real = (down < WIDTH) & (unit[None, :, :] < WIDTH)
             w = tl.load(weight + (part + down) * WIDTH + unit[None, :, :], mask=real, other=0.0)
-            total = tl.dot(later, w, total, input_precision=PRECISION)
-        upstream += tl.sum(total, 0)
+            total = tl.dot(next_grads, w, total, input_precision=PRECISION)
+        dh += tl.sum(total, 0)
     elif recurrent is not None:
-        upstream += load(recurrent + at, mask)
+        dh += load(recurrent + at, mask)
     gates, slopes = _gates(sums, gain, bias, forget_bias, unit, WIDTH)
-    shown = tanh(gates[1] * last + gates[0] * gates[2])
-    carried += upstream * gates[3] * (1 - shown * shown)
-    tl.store(grad_last_cell + at, carried * gates[1], mask=mask)
-    grads = _times(slopes, (carried * gates[2], carried * last, carried * gates[0], upstream * shown))
+    tanh_c = tanh(gates[1] * last + gates[0] * gates[2])
+    dc += dh * gates[3] * (1 - tanh_c * tanh_c)
+    tl.store(grad_last_cell + at, dc * gates[1], mask=mask)
+    grads = _times(slopes, (dc * gates[2], dc * last, dc * gates[0], dh * tanh_c))
     for index in tl.static_range(4):
         grad = grads[index]
         if gain is not None:
@@ -184,7 +188,7 @@ def _retreat(
             tl.store(for_bias, bias_total, mask=mask)
             grad *= load(gain + unit + index * WIDTH, unit < WIDTH)
             grad -= _mean(grad, mask, WIDTH) + sums[index] * _mean(grad * sums[index], mask, WIDTH)
-            grad *= tl.load(scales + row * 4 + index)
+            grad *= tl.load(rstds + row * 4 + index)
         tl.store(grad_sums + wide + index * WIDTH, grad, mask=mask)
 
 
@@ -225,7 +229,11 @@ def _recurrence(
     if not key and not normalized and rows * (width * like.itemsize) ** 2 <= MOST_FUSED_WORK:
         return *_tiling(rows, width, like.itemsize, role, False), lambda operand: (operand, weight)
     out, matrix = like.new_empty(rows, width if backward else 4 * width), weight if backward or key else weight.t()
-    launch = multiplier(out[None], weight, None, find_layout(key), backward, False) if key else None
+    launch = None
+    if key:
+        launch = multiplier(
+            out[None], weight, None, find_layout(key), transposed=backward, features_first=False, backward=backward
+        )
 
     def multiply(operand: Tensor) -> tuple[Tensor, None]:
         if launch is None:
@@ -257,13 +265,13 @@ def lstm_forward(
     if hidden.numel() == 0:
         return
     programs, constants, multiply = _recurrence(hidden, weight, key, "forward", gain is not None)
-    hiddens, cells, saved, scales, sums = (_by_step(tensor, len(projected)) for tensor in (*outputs, projected))
+    hiddens, cells, saved, rstds, sums = (_by_step(tensor, len(projected)) for tensor in (*outputs, projected))
     shared, hidden = (dense(gain), dense(bias), forget_bias, eps, len(hidden)), hidden.contiguous()
     cells[0].copy_(cell)
     for step, out in enumerate(hiddens):
         last_cell, next_cell = cells[step % len(cells)], cells[(step + 1) % len(cells)]
-        _advance(
-            programs, out, next_cell, saved[step], scales[step], sums[step], last_cell, *multiply(hidden), *shared,
+        lstm_forward_kernel(
+            programs, out, next_cell, saved[step], rstds[step], sums[step], last_cell, *multiply(hidden), *shared,
             **constants,
         )  # fmt: skip
         hidden = out
@@ -275,7 +283,7 @@ def lstm_backward(
     grad_cell: Tensor,
     cells: Tensor,
     saved: Tensor,
-    scales: Tensor | None,
+    rstds: Tensor | None,
     weight: Tensor,
     gain: Tensor | None,
     bias: Tensor | None,
@@ -287,17 +295,17 @@ def lstm_backward(
     partials = None if gain is None else cells.new_zeros(2, rows, 4 * width)
     if rows:
         programs, constants, multiply = _recurrence(grad_hiddens[0], weight, key, "backward", gain is not None)
-        grads, upstream, sums, scale, cell = (
-            _by_step(t, steps) for t in (grad_sums, grad_hiddens, saved, scales, cells)
+        grads, hidden_grads, sums, rstd, cell = (
+            _by_step(t, steps) for t in (grad_sums, grad_hiddens, saved, rstds, cells)
         )
-        carried = grad_first_cell, torch.empty_like(grad_first_cell)  # They take turns, so no step reads its output.
-        carried[steps % 2].copy_(grad_cell)
+        cell_grads = grad_first_cell, torch.empty_like(grad_first_cell)  # They take turns, so no step reads its output.
+        cell_grads[steps % 2].copy_(grad_cell)
         grads[steps].zero_()
         shared = partials, dense(gain), dense(bias), forget_bias, rows
         for step in reversed(range(steps)):
-            _retreat(
-                programs, grads[step], carried[step % 2], upstream[step], carried[1 - step % 2], sums[step],
-                scale[step], cell[step], *multiply(grads[step + 1]), *shared, **constants,
+            lstm_backward_kernel(
+                programs, grads[step], cell_grads[step % 2], hidden_grads[step], cell_grads[1 - step % 2], sums[step],
+                rstd[step], cell[step], *multiply(grads[step + 1]), *shared, **constants,
             )  # fmt: skip
     if partials is not None and grad_gain is not None and grad_bias is not None:
         sum_partials("lstm", partials, grad_gain, grad_bias)
@@ -308,7 +316,7 @@ def lstm_gates_forward(
 ) -> None:
     rows, width = cell.shape[:-1].numel(), cell.shape[-1]
     programs, constants = _tiling(rows, width, gates.itemsize, "", False)
-    _advance(
+    lstm_forward_kernel(
         programs, *outputs, None, None, dense(gates), dense(cell), None, None, None, dense(bias), forget_bias, 0.0,
         rows, **constants,
     )  # fmt: skip
@@ -325,7 +333,7 @@ def lstm_gates_backward(
 ) -> None:
     rows, width = cell.shape[:-1].numel(), cell.shape[-1]
     programs, constants = _tiling(rows, width, gates.itemsize, "", False)
-    _retreat(
+    lstm_backward_kernel(
         programs, *outputs, dense(grad_hidden), dense(grad_cell), dense(gates), None, dense(cell), None, None, None,
         None, dense(bias), forget_bias, rows, **constants,
     )  # fmt: skip

@@ -26,18 +26,20 @@ class Form(NamedTuple):
 def block_product(
     input: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
+    *,
+    bias: Tensor | None = None,
     key: str,
     transposed: bool,
-    features_first: bool,
-    window: str,
-    inverse: bool,
+    features_first: bool = False,
+    window: str = "",
+    inverse: bool = False,
+    backward: bool,
     features: int,
-    depth: int,
-    height: int,
-    width: int,
+    depth: int = 0,
+    height: int = 0,
+    width: int = 0,
 ) -> Tensor:
-    """The last three are a convolution's output size, padded on the left with anything."""
+    """The last three are a convolution's output size, padded on the left. `backward` only names the kernel."""
     if features_first:
         return input.new_empty(input.shape[0], features, input.shape[2])
     return input.new_empty(*input.shape[:2], *(depth, height, width)[6 - input.dim() :], features)
@@ -47,12 +49,14 @@ def block_product(
 def block_sample(
     left: Tensor,
     right: Tensor,
+    *,
     key: str,
-    features_first: bool,
-    window: str,
-    inverse: bool,
+    features_first: bool = False,
+    window: str = "",
+    inverse: bool = False,
+    backward: bool,
     blocks: int,
-    taps: int,
+    taps: int = 1,
     size: int,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -60,9 +64,16 @@ def block_sample(
     return left.new_empty(left.shape[0], blocks, *([taps] if window else []), size, size, dtype=dtype)
 
 
-def _product(input: Tensor, weight: Tensor, bias: Tensor | None, layout: BlockLayout, form: Form, sizes: Any) -> Tensor:
+def _product(
+    input: Tensor, weight: Tensor, bias: Tensor | None, layout: BlockLayout, form: Form, sizes: Any, backward: bool
+) -> Tensor:
     features = layout.grid[1 if form.transposed else 0] * weight.shape[-1]
-    return block_product(input, weight, bias, layout._key, *form, features, *(0, 0, 0, *sizes)[-3:])
+    depth, height, width = (0, 0, 0, *sizes)[-3:]
+    return block_product(
+        input, weight, bias=bias, key=layout._key, transposed=form.transposed, features_first=form.features_first,
+        window=form.window, inverse=form.inverse, backward=backward,
+        features=features, depth=depth, height=height, width=width,
+    )  # fmt: skip
 
 
 class BlockProduct(Function):
@@ -75,7 +86,7 @@ class BlockProduct(Function):
         ctx.layout, ctx.form, ctx.dtypes, ctx.sizes = layout, form, (weight.dtype, dtype_of(bias)), input.shape[2:-1]
         weight = cast(weight, input.dtype)
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return _product(input, weight, bias, layout, form, sizes)
+        return _product(input, weight, bias, layout, form, sizes, backward=False)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,12 +95,12 @@ class BlockProduct(Function):
         grad_input = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             adjoint = Form(not transposed, features_first, window, not inverse)
-            grad_input = _product(grad_out, weight, None, layout, adjoint, ctx.sizes)
+            grad_input = _product(grad_out, weight, None, layout, adjoint, ctx.sizes, backward=True)
         if ctx.needs_input_grad[1]:
             left, right = (input, grad_out) if transposed else (grad_out, input)
             grad_weight = block_sample(
-                left, right, layout._key, features_first, window, inverse, weight.shape[1], weight.shape[2],
-                weight.shape[-1], ctx.dtypes[0],
+                left, right, key=layout._key, features_first=features_first, window=window, inverse=inverse,
+                backward=True, blocks=weight.shape[1], taps=weight.shape[2], size=weight.shape[-1], dtype=ctx.dtypes[0],
             )  # fmt: skip
         if ctx.needs_input_grad[2] and features_first:
             grad_bias = grad_out.sum((0, 2), dtype=torch.promote_types(grad_out.dtype, ctx.dtypes[1]))
@@ -105,14 +116,17 @@ class BlockScores(Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, layout: BlockLayout, size: int) -> Tensor:
         ctx.save_for_backward(left, right)
         ctx.layout = layout
-        return block_sample(left, right, layout._key, True, "", False, layout.blocks, 1, size, left.dtype)
+        return block_sample(
+            left, right, key=layout._key, features_first=True, backward=False,
+            blocks=layout.blocks, size=size, dtype=left.dtype,
+        )  # fmt: skip
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("block-sparse product")
         left, right = ctx.saved_tensors
         grad_left, grad_right = (
-            _product(other, grad_out, None, ctx.layout, Form(index == 1, True), ())
+            _product(other, grad_out, None, ctx.layout, Form(index == 1, True), (), backward=True)
             if ctx.needs_input_grad[index]
             else None
             for index, other in enumerate((right, left))

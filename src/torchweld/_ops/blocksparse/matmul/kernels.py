@@ -13,29 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._core.kernels import decode_counts, load
+from torchweld._core.kernels import decode_counts, load, load_scalars, select
 from torchweld._core.launch import Kernel, cdiv, dense, encode_counts, multiprocessors
 from torchweld._core.precision import dot_precision
 from torchweld._ops.blocksparse.matmul import plan, tiling, window
 from torchweld._ops.blocksparse.matmul.layout import BlockLayout, find_layout
-
-
-@triton.jit
-def scalars(table: tl.tensor, COUNT: tl.constexpr) -> tuple:
-    """Adjacent values of a table. Loaded a step ahead as scalars, they leave the tiles' loads free to be pipelined."""
-    values: tl.tuple = ()
-    for index in tl.static_range(COUNT):
-        values = values + (tl.load(table + index),)
-    return values
-
-
-@triton.jit
-def choose(values: tl.tuple, which: tl.tensor, FIRST: tl.constexpr, EVERY: tl.constexpr) -> tl.tensor:
-    """`values[FIRST + EVERY * which]`."""
-    chosen = values[FIRST] + tl.zeros(which.shape, tl.int32)
-    for index in tl.static_range(FIRST + EVERY, len(values), EVERY):
-        chosen = tl.where(which == (index - FIRST) // EVERY, values[index], chosen)
-    return chosen
 
 
 @triton.jit
@@ -59,15 +41,21 @@ def _write(
 ) -> None:
     batch, row, live = place
     lane = tl.arange(0, total.shape[1])[None, :]
-    block_row = choose(scalars(block_rows, total.shape[1] // BLOCK), lane // BLOCK, 0, 1)
+    block_row = select(load_scalars(block_rows, total.shape[1] // BLOCK), lane // BLOCK, 0, 1)
     feature = block_row.to(tl.int64) * BLOCK + lane % BLOCK
     if bias is not None:
         total += load(bias + feature, block_row >= 0)
     tl.store(out[0] + batch * out[1] + row * out[2] + feature * out[3], total, mask=live & (block_row >= 0))
 
 
-@Kernel
-def _multiply(
+def _name(BACKWARD: bool, WINDOW: object, stage: str = "") -> str:
+    return (
+        f"block_sparse_{'matmul' if WINDOW is None else 'conv'}_{'backward' if BACKWARD else 'forward'}{stage}_kernel"
+    )
+
+
+@Kernel.named(lambda BACKWARD, WINDOW: _name(BACKWARD, WINDOW))
+def block_product_kernel(
     pieces: tl.tensor,
     entries: tl.tensor,
     out: tl.tensor,
@@ -81,6 +69,7 @@ def _multiply(
     count: tl.int64,
     slots: tl.int64,
     weight_stride: tl.int64,
+    BACKWARD: tl.constexpr,
     WINDOW: tl.constexpr,
     INVERSE: tl.constexpr,
     TAPS: tl.constexpr,
@@ -91,7 +80,10 @@ def _multiply(
     GROUP: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Pieces change fastest between programs, so those that run together share their rows of the input in L2."""
+    """Dense times sparse on tensor cores. A program sums one piece of a block row, and reads only its stored blocks.
+
+    Pieces change fastest between programs, so those that run together share their rows of the input in L2.
+    """
     depth: tl.constexpr = (STEP + BLOCK - 1) // BLOCK
     parts: tl.constexpr = (BLOCK + STEP - 1) // STEP
     piece = pieces + tl.program_id(0) % count.to(tl.int32) * (3 + GROUP)
@@ -106,14 +98,14 @@ def _multiply(
     weight += batch * weight_stride * (BLOCK * BLOCK)
     first = tl.load(piece)
     entries += first * (1 + GROUP)
-    entry = scalars(entries, depth * (1 + GROUP))
+    entry = load_scalars(entries, depth * (1 + GROUP))
     total = tl.zeros((ROWS, GROUP * BLOCK), tl.float32)
     for step in range((tl.load(piece + 1) - first) // depth * (parts * TAPS)):
         tap, start = step // parts % TAPS, step % parts * STEP
-        column, block = choose(entry, across // BLOCK, 0, 1 + GROUP), choose(entry, down // BLOCK, 1, 1 + GROUP)
+        column, block = select(entry, across // BLOCK, 0, 1 + GROUP), select(entry, down // BLOCK, 1, 1 + GROUP)
         if GROUP == 2:
-            block = tl.where(lane < BLOCK, block, choose(entry, down // BLOCK, 2, 3))
-        entry = scalars(entries + (step + 1) // (parts * TAPS) * (depth * (1 + GROUP)), depth * (1 + GROUP))
+            block = tl.where(lane < BLOCK, block, select(entry, down // BLOCK, 2, 3))
+        entry = load_scalars(entries + (step + 1) // (parts * TAPS) * (depth * (1 + GROUP)), depth * (1 + GROUP))
         read, inside = row, live
         if extents is not None:
             read, inside = window.source(places, tap, sizes, WINDOW, INVERSE)
@@ -138,8 +130,8 @@ def _multiply(
             tl.store(partials + ((batch * slots + slot) * rows + row) * (GROUP * BLOCK) + lane, total, mask=live)
 
 
-@Kernel
-def _join(
+@Kernel.named(lambda BACKWARD, WINDOW: _name(BACKWARD, WINDOW, "_join"))
+def join_pieces_kernel(
     joins: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
@@ -147,10 +139,13 @@ def _join(
     rows: tl.int64,
     count: tl.int64,
     slots: tl.int64,
+    BACKWARD: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
+    """Adds up the pieces of block rows that were cut to balance the load. The order is fixed, with no atomics."""
     join, tile, tiles = joins + tl.program_id(0) % count * (2 + GROUP), tl.program_id(0) // count, tl.cdiv(rows, ROWS)
     batch, row = (tile // tiles).to(tl.int64), (tile % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, GROUP * BLOCK)[None, :]
@@ -160,8 +155,8 @@ def _join(
     _write(total, out, bias, join + 2, (batch, row, row < rows), BLOCK)
 
 
-@Kernel
-def _sample(
+@Kernel.named(lambda BACKWARD, WINDOW: _name(BACKWARD, WINDOW, "_weight" if BACKWARD else "_scores"))
+def block_sample_kernel(
     out: tl.tensor,
     bundles: tl.tensor,
     left: tl.tensor,
@@ -172,6 +167,7 @@ def _sample(
     count: tl.int64,
     splits: tl.int64,
     blocks: tl.int64,
+    BACKWARD: tl.constexpr,
     WINDOW: tl.constexpr,
     INVERSE: tl.constexpr,
     TAPS: tl.constexpr,
@@ -226,7 +222,13 @@ def _geometry(written: Tensor, read: Tensor, spec: str, inverse: bool) -> tuple[
 
 
 def multiplier(
-    out: Tensor, weight: Tensor, bias: Tensor | None, layout: BlockLayout, transposed: bool, features_first: bool
+    out: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layout: BlockLayout,
+    transposed: bool,
+    features_first: bool,
+    backward: bool,
 ) -> Callable[..., None]:
     """Plans the product into `out`, and returns what launches it on an input from `_strided`."""
     device, block, written = out.device, weight.shape[-1], _strided(out, features_first)
@@ -239,19 +241,21 @@ def multiplier(
     partials = out.new_empty(len(out), slots, rows, tile.group * block, dtype=torch.float32) if slots else None
     weight, bias, count, cut = weight.contiguous(), dense(bias), len(pieces), len(joins)
     constants = {
-        "TRANSPOSED": transposed, "PRECISION": dot_precision(), "BLOCK": block, "ROWS": tile.rows,
-        "GROUP": tile.group, "STEP": tile.step, "num_warps": tile.warps, "num_stages": tile.stages,
+        "BACKWARD": backward, "TRANSPOSED": transposed, "PRECISION": dot_precision(), "BLOCK": block,
+        "ROWS": tile.rows, "GROUP": tile.group, "STEP": tile.step, "num_warps": tile.warps, "num_stages": tile.stages,
     }  # fmt: skip
 
     def launch(input: Tensor, spec: str = "", inverse: bool = False) -> None:
         extents, geometry = _geometry(out, input, spec, inverse)
-        _multiply(
+        block_product_kernel(
             tiles * count, pieces, strips.entries, written, partials, _strided(input, features_first), weight, bias,
             extents, rows if features_first else None, rows, count, slots, layout.blocks, **geometry, **constants,
         )  # fmt: skip
         if slots:
-            programs = len(out) * cdiv(rows, 16) * cut
-            _join(programs, joins, written, partials, bias, rows, cut, slots, BLOCK=block, ROWS=16, GROUP=tile.group)
+            join_pieces_kernel(
+                len(out) * cdiv(rows, 16) * cut, joins, written, partials, bias, rows, cut, slots,
+                BACKWARD=backward, WINDOW=geometry["WINDOW"], BLOCK=block, ROWS=16, GROUP=tile.group,
+            )  # fmt: skip
 
     return launch
 
@@ -266,10 +270,11 @@ def block_product(
     features_first: bool,
     spec: str,
     inverse: bool,
+    backward: bool,
     *_sizes: int,
 ) -> None:
     if out.numel():
-        multiplier(out, weight, bias, find_layout(key), transposed, features_first)(input, spec, inverse)
+        multiplier(out, weight, bias, find_layout(key), transposed, features_first, backward)(input, spec, inverse)
 
 
 def block_sample(
@@ -280,6 +285,7 @@ def block_sample(
     features_first: bool,
     spec: str,
     inverse: bool,
+    backward: bool,
     *_allocation: Any,
 ) -> None:
     if out.numel() == 0:
@@ -291,10 +297,10 @@ def block_sample(
     rows = lefts[0].shape[2 if features_first else 1]
     splits = tiling.splits(programs, multiprocessors(out.device)) if len(out) == 1 else 1
     target = out if splits == 1 else out.new_empty(splits, *out.shape[1:], dtype=torch.float32)
-    _sample(
+    block_sample_kernel(
         programs * len(target), target, bundles, lefts, _strided(right, features_first), extents,
         rows if features_first else None, rows, len(bundles), splits, layout.blocks, **geometry,
-        PRECISION=dot_precision(), BLOCK=block, ROWS=tile.rows, DEPTH=tile.depth,
+        BACKWARD=backward, PRECISION=dot_precision(), BLOCK=block, ROWS=tile.rows, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:

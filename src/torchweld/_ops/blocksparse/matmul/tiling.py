@@ -1,4 +1,4 @@
-"""Tile sizes of the block-sparse products. Every choice fits in 99 KiB of shared memory."""
+"""Tile sizes of the block-sparse products. A card with less shared memory may get fewer stages."""
 
 from typing import NamedTuple
 

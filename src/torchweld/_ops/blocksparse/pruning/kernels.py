@@ -10,7 +10,7 @@ from torchweld._ops.blocksparse.pruning.reference import patterns
 
 
 @Kernel
-def _choose(
+def pruning_forward_mask_kernel(
     blocks: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
@@ -19,6 +19,7 @@ def _choose(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Tries every allowed pattern on each block in registers, and writes the one that drops the least magnitude."""
     block, place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SIZE)[None, :]
     magnitude = tl.abs(load(blocks + block * SIZE + place, block < count))
     least, best = tl.full((ROWS, 1), float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.int32) + tl.load(table)
@@ -31,7 +32,7 @@ def _choose(
 
 
 @Kernel
-def _score(
+def pruning_forward_score_kernel(
     columns: tl.tensor,
     quads: tl.tensor,
     sums: tl.tensor,
@@ -40,7 +41,10 @@ def _score(
     QUADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Neighbouring fours are drawn from the same few columns, so most loads hit the L1 cache."""
+    """The magnitude that 2:4 pruning keeps of each group of four columns.
+
+    Neighbouring groups are drawn from the same few columns, so most loads hit the L1 cache.
+    """
     quad = tl.program_id(0).to(tl.int64) * QUADS + tl.arange(0, QUADS)
     starts: tl.tuple = ()
     for index in tl.static_range(4):
@@ -58,7 +62,7 @@ def _score(
 def best_patterns(out: Tensor, blocks: Tensor) -> None:
     count, size = blocks.shape
     table = torch.tensor(patterns(size // 4), dtype=torch.int32, device=blocks.device)
-    _choose(
+    pruning_forward_mask_kernel(
         cdiv(count * size, 2048), blocks.contiguous(), table, out.view(torch.int8), count,
         PATTERNS=len(table), SIZE=size, ROWS=2048 // size,
     )  # fmt: skip
@@ -66,4 +70,6 @@ def best_patterns(out: Tensor, blocks: Tensor) -> None:
 
 def kept_sums(sums: Tensor, columns: Tensor, quads: Tensor) -> None:
     tensors = columns.contiguous(), quads.contiguous(), sums
-    _score(cdiv(len(quads), 64), *tensors, columns.shape[1], len(quads), QUADS=64, BLOCK=32, num_warps=8)
+    pruning_forward_score_kernel(
+        cdiv(len(quads), 64), *tensors, columns.shape[1], len(quads), QUADS=64, BLOCK=32, num_warps=8
+    )

@@ -9,6 +9,10 @@ from torch import Tensor
 
 from torchweld._core.kernels import LOG2_E, load
 from torchweld._core.launch import Kernel, cdiv, dense
+from torchweld._core.softmax_kernels import (
+    add_logits,
+    reciprocal_or_zero,
+)
 from torchweld._ops.blocksparse.matmul import plan
 from torchweld._ops.blocksparse.matmul.layout import find_layout
 
@@ -52,8 +56,8 @@ def _scores(
     return load(input + offset, live), visible
 
 
-@Kernel
-def _softmax(
+@Kernel.named(lambda grad_out: f"block_sparse_softmax_{'forward' if grad_out is None else 'backward'}_kernel")
+def block_softmax_kernel(
     out: tl.tensor,
     input: tl.tensor,
     grad_out: tl.tensor,
@@ -68,36 +72,39 @@ def _softmax(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`columns` are given if it is causal. With `grad_out`, `input` is the probabilities and `out` the gradient."""
+    """Softmax over a row's stored blocks alone. The second pass finds them in the cache.
+
+    `columns` are given if it is causal. With `grad_out`, `input` is the probabilities and `out` the gradient.
+    """
     matrix, block_row, row, start, end = _locate(bounds, block_rows, BLOCK)
-    base, total = matrix * blocks * (BLOCK * BLOCK), tl.zeros((_ROWS, 1), tl.float32)
+    base, row_sum = matrix * blocks * (BLOCK * BLOCK), tl.zeros((_ROWS, 1), tl.float32)
     if grad_out is None:
         last_key = tl.maximum(block_row % height * BLOCK + row, prefix - 1)
-        peak = tl.full((_ROWS, 1), -3.4e38, tl.float32)  # Finite, so that a hidden row makes no NaN.
+        row_max = tl.full((_ROWS, 1), -3.4e38, tl.float32)  # Finite, so that a hidden row makes no NaN.
         for first in range(start, end, _COLUMNS // BLOCK):
             x, visible = _scores(input + base, masks, columns, _tile(first, end, row, BLOCK), last_key, WIDTH, BLOCK)
             x = tl.where(visible, x * scale, -float("inf"))
-            higher = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
-            total = total * tl.exp(peak - higher) + tl.sum(tl.exp2((x - higher) * LOG2_E), 1, keep_dims=True)
-            peak = higher
-        share = tl.where(total == 0, 0.0, tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total))
+            row_max, row_sum = add_logits(row_max, row_sum, x, STARTS_FINITE=True)
+        inverse_sum = reciprocal_or_zero(row_sum)
         for first in range(start, end, _COLUMNS // BLOCK):
             tile = _tile(first, end, row, BLOCK)
             x, visible = _scores(input + base, masks, columns, tile, last_key, WIDTH, BLOCK)
             x = tl.where(visible, x * scale, -float("inf"))
-            tl.store(out + base + tile[0], tl.exp2((x - peak) * LOG2_E) * share, mask=tile[2])
+            tl.store(out + base + tile[0], tl.exp2((x - row_max) * LOG2_E) * inverse_sum, mask=tile[2])
     else:
         for first in range(start, end, _COLUMNS // BLOCK):
             offset, _, live = _tile(first, end, row, BLOCK)
-            total += tl.sum(load(input + base + offset, live) * load(grad_out + base + offset, live), 1, keep_dims=True)
+            row_sum += tl.sum(
+                load(input + base + offset, live) * load(grad_out + base + offset, live), 1, keep_dims=True
+            )
         for first in range(start, end, _COLUMNS // BLOCK):
             offset, _, live = _tile(first, end, row, BLOCK)
-            slopes = load(input + base + offset, live) * (load(grad_out + base + offset, live) - total)
-            tl.store(out + base + offset, slopes * scale, mask=live)
+            ds = load(input + base + offset, live) * (load(grad_out + base + offset, live) - row_sum)
+            tl.store(out + base + offset, ds * scale, mask=live)
 
 
-@Kernel
-def _normalize(
+@Kernel.named(lambda grad_out: f"block_sparse_weight_norm_{'forward' if grad_out is None else 'backward'}_kernel")
+def weight_norm_kernel(
     out: tl.tensor,
     grad_gain: tl.tensor,
     weight: tl.tensor,
@@ -109,31 +116,32 @@ def _normalize(
     block_rows: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With `grad_out`, `out` is the weight's gradient."""
+    """Scales each output's stored weights to the length `gain`. With `grad_out`, `out` is the weight's gradient."""
     _matrix, block_row, row, start, end = _locate(bounds, block_rows, BLOCK)
-    squares, overlap = tl.zeros((_ROWS, 1), tl.float32), tl.zeros((_ROWS, 1), tl.float32)
+    squares, dot = tl.zeros((_ROWS, 1), tl.float32), tl.zeros((_ROWS, 1), tl.float32)
     for first in range(start * taps, end * taps, _COLUMNS // BLOCK):
         offset, _, live = _tile(first, end * taps, row, BLOCK)
         w = load(weight + offset, live)
         squares += tl.sum(w * w, 1, keep_dims=True)
         if grad_out is not None:
-            overlap += tl.sum(w * load(grad_out + offset, live), 1, keep_dims=True)
+            dot += tl.sum(w * load(grad_out + offset, live), 1, keep_dims=True)
     norm, factor = tl.sqrt_rn(tl.maximum(squares, eps)), tl.full((_ROWS, 1), 1.0, tl.float32)
     if gain is not None:
         factor = tl.load(gain + block_row * BLOCK + row).to(tl.float32)
-    factor, along = tl.div_rn(factor, norm), tl.where(squares >= eps, tl.div_rn(overlap, squares), 0.0)
+    factor, projection = tl.div_rn(factor, norm), tl.where(squares >= eps, tl.div_rn(dot, squares), 0.0)
     if grad_gain is not None:
-        tl.store(grad_gain + block_row * BLOCK + row, tl.div_rn(overlap, norm))
+        tl.store(grad_gain + block_row * BLOCK + row, tl.div_rn(dot, norm))
     for first in range(start * taps, end * taps, _COLUMNS // BLOCK):
         offset, _, live = _tile(first, end * taps, row, BLOCK)
         w = load(weight + offset, live)
         if grad_out is not None:
-            w = load(grad_out + offset, live) - w * along
+            w = load(grad_out + offset, live) - w * projection
         tl.store(out + offset, w * factor, mask=live)
 
 
 @Kernel
-def _copy_closed(target: tl.tensor, source: tl.tensor, gate: tl.tensor, SIZE: tl.constexpr) -> None:
+def block_gate_step_copy_kernel(target: tl.tensor, source: tl.tensor, gate: tl.tensor, SIZE: tl.constexpr) -> None:
+    """Copies the blocks whose gate is closed, around an optimizer's step. An open block costs one scalar load."""
     parts: tl.constexpr = (SIZE + _COPIED - 1) // _COPIED
     block, element = tl.program_id(0).to(tl.int64) // parts, tl.program_id(0) % parts * _COPIED + tl.arange(0, _COPIED)
     if tl.load(gate + block) == 0:
@@ -146,7 +154,7 @@ def _launch_softmax(
 ) -> None:
     layout, block = find_layout(key), out.shape[-1]
     programs = math.prod(out.shape[:-3]) * layout.grid[0] * block // _ROWS.value if out.numel() else 0
-    _softmax(
+    block_softmax_kernel(
         programs, out, *map(dense, tensors), layout.coordinates(out.device)[1] if is_causal else None,
         layout._derive(plan.row_bounds, out.device), scale, prefix, layout.blocks, layout.grid[0], layout.shape[-2],
         WIDTH=layout.shape[-1] if is_causal else None, BLOCK=block,
@@ -170,7 +178,7 @@ def block_normalize(
     eps: float,
 ) -> None:
     layout, block = find_layout(key), weight.shape[-1]
-    _normalize(
+    weight_norm_kernel(
         layout.grid[0] * block // _ROWS.value, *outputs, dense(weight), dense(gain), dense(grad_out),
         layout._derive(plan.row_bounds, weight.device), eps, math.prod(weight.shape[1:-2]), layout.grid[0], BLOCK=block,
     )  # fmt: skip
@@ -178,4 +186,4 @@ def block_normalize(
 
 def copy_closed_blocks(_outputs: None, target: Tensor, source: Tensor, gate: Tensor) -> None:
     size = math.prod(target.shape[1:])
-    _copy_closed(len(target) * cdiv(size, _COPIED.value), target, source, dense(gate), SIZE=size)
+    block_gate_step_copy_kernel(len(target) * cdiv(size, _COPIED.value), target, source, dense(gate), SIZE=size)

@@ -50,7 +50,7 @@ def _two_to(exponent: tl.tensor) -> tl.tensor:
 
 
 @Kernel
-def _quantize(
+def quantize_forward_kernel(
     out: tl.tensor,
     input: tl.tensor,
     highest: tl.tensor,
@@ -60,6 +60,7 @@ def _quantize(
     FRACTION: tl.constexpr,
     DENORMALS: tl.constexpr,
 ) -> None:
+    """Rounds to a narrower float format in one pass, to nearest or with a `seed` stochastically."""
     x, top = read(input, count), tl.load(highest)
     bottom = tl.maximum(top - EXPONENTS + 1, -126)
     size = tl.minimum(tl.abs(x), _two_to(top) * (2.0 - 0.5**FRACTION))
@@ -77,11 +78,14 @@ def _quantize(
 
 
 @Kernel
-def _measure(partials: tl.tensor, input: tl.tensor, largest: tl.float32, smallest: tl.float32, count: tl.int64) -> None:
+def quantize_forward_statistics_kernel(
+    partials: tl.tensor, input: tl.tensor, largest: tl.float32, smallest: tl.float32, count: tl.int64
+) -> None:
+    """From one read of a run: the counts that overflow and underflow, two moments, and the largest magnitude."""
     size = tl.abs(read(input, count))
     finite = tl.where(size < float("inf"), size, 0.0)
-    peak = tl.max(finite)
-    relative = finite / tl.maximum(peak, 1e-37)  # Its squares cannot overflow.
+    amax = tl.max(finite)
+    relative = finite / tl.maximum(amax, 1e-37)  # Its squares cannot overflow.
     index, _ = run_of(count)
     mean = tl.sum(relative) / tl.sum(tl.where(index < count, 1.0, 0.0))
     centered = tl.where(index < count, relative - mean, 0.0)
@@ -90,11 +94,11 @@ def _measure(partials: tl.tensor, input: tl.tensor, largest: tl.float32, smalles
     tl.store(partials + 1, tl.sum(tl.where((size > 0) & (size < smallest), 1.0, 0.0)))
     tl.store(partials + 2, mean)
     tl.store(partials + 3, tl.sum(centered * centered))
-    tl.store(partials + 4, peak)
+    tl.store(partials + 4, amax)
 
 
 @Kernel
-def _filter(
+def filter_gradient_backward_kernel(
     out: tl.tensor,
     input: tl.tensor,
     scale: tl.float32,
@@ -103,6 +107,7 @@ def _filter(
     INFS: tl.constexpr,
     NANS: tl.constexpr,
 ) -> None:
+    """Zeroes infinities and NaNs, scales and clamps, in one pass."""
     x = read(input, count)
     if INFS:
         x = tl.where(tl.abs(x) == float("inf"), 0.0, x)
@@ -119,15 +124,17 @@ def runs(tensor: Tensor) -> int:
 def quantize_values(
     out: Tensor, input: Tensor, highest: Tensor, seed: Tensor | None, exponents: int, fraction: int, denormals: bool
 ) -> None:
-    _quantize(
+    quantize_forward_kernel(
         runs(out), out, input.contiguous(), highest, seed, out.numel(), EXPONENTS=exponents, FRACTION=fraction,
         DENORMALS=denormals,
     )  # fmt: skip
 
 
 def measure_values(partials: Tensor, input: Tensor, largest: float, smallest: float) -> None:
-    _measure(runs(input), partials, input.contiguous(), largest, smallest, input.numel())
+    quantize_forward_statistics_kernel(runs(input), partials, input.contiguous(), largest, smallest, input.numel())
 
 
 def filter_values(out: Tensor, input: Tensor, scale: float, limit: float, zero_infs: bool, zero_nans: bool) -> None:
-    _filter(runs(out), out, input.contiguous(), scale, limit, out.numel(), INFS=zero_infs, NANS=zero_nans)
+    filter_gradient_backward_kernel(
+        runs(out), out, input.contiguous(), scale, limit, out.numel(), INFS=zero_infs, NANS=zero_nans
+    )

@@ -31,7 +31,7 @@ def _largest(x: tl.tensor, real: tl.tensor, k: tl.tensor, UNUSED: tl.constexpr) 
 
 
 @Kernel
-def _keep_largest(
+def top_k_forward_kernel(
     out: tl.tensor,
     input: tl.tensor,
     factor: tl.float32,
@@ -43,6 +43,7 @@ def _keep_largest(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Keeps each row's largest values. A search over the bits of the cut replaces a sort, and the row is read once."""
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     mask = (row < rows) & (column < WIDTH)
     x = load(input + row * WIDTH + column, mask)
@@ -68,7 +69,7 @@ def keep_largest(out: Tensor, input: Tensor, mode: str, k: int, factor: float) -
     block = max(next_power_of_2(width), 16)
     # Up to 1,024 values, a row is within one warp, whose counts need no barrier.
     together, warps = max(512 // block, 1), min(max(block // 1024, 1), 16)
-    _keep_largest(
+    top_k_forward_kernel(
         cdiv(rows, together), out, input.contiguous(), factor, k, rows, MODE=mode, UNUSED=_UNUSED_BITS[input.dtype],
         WIDTH=width, ROWS=together, BLOCK=block, num_warps=warps,
     )  # fmt: skip

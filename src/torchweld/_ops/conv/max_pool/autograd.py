@@ -26,7 +26,8 @@ def max_pool_forward(
 @operator()
 def max_pool_backward(
     grad_out: Tensor,
-    winners: Tensor,
+    argmax: Tensor,
+    *,
     input_height: int,
     input_width: int,
     height: int,
@@ -42,13 +43,18 @@ def max_pool_backward(
 class MaxPool(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, window: Window) -> Tensor:
-        out, winners = max_pool_forward(input, *window)
-        ctx.save_for_backward(winners)
+        out, argmax = max_pool_forward(input, *window)
+        ctx.save_for_backward(argmax)
         ctx.height, ctx.width, ctx.window = input.shape[2], input.shape[3], window
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
         refuse_double_backward("max pooling")
-        (winners,) = ctx.saved_tensors
-        return max_pool_backward(grad_out, winners, ctx.height, ctx.width, *ctx.window), None
+        (argmax,), window = ctx.saved_tensors, ctx.window
+        grad_input = max_pool_backward(
+            grad_out, argmax, input_height=ctx.height, input_width=ctx.width, height=window.height, width=window.width,
+            row_stride=window.row_stride, column_stride=window.column_stride,
+            row_padding=window.row_padding, column_padding=window.column_padding,
+        )  # fmt: skip
+        return grad_input, None

@@ -24,10 +24,10 @@ def _locate(height: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.c
 
 
 @Kernel
-def _forward(
+def max_pool_forward_kernel(
     input: tl.tensor,
     out: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     height: tl.int64,
     width: tl.int64,
     out_height: tl.int64,
@@ -37,26 +37,27 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Each window's maximum, and its place in the window as one byte where torch stores an int64 index."""
     sample, row, column, channel = _locate(out_height, out_width, WIDTH, ROWS, BLOCK)
     top, left = row * WINDOW[2] - WINDOW[4], column * WINDOW[3] - WINDOW[5]
     corner = input + ((sample * height + top) * width + left) * WIDTH + channel
-    best, winner = tl.full((ROWS, BLOCK), -float("inf"), tl.float32), tl.zeros((ROWS, BLOCK), tl.int32)
+    best, best_place = tl.full((ROWS, BLOCK), -float("inf"), tl.float32), tl.zeros((ROWS, BLOCK), tl.int32)
     # Backwards, so that the first of equal values wins, as in torch, even if they are all -inf.
     for place in tl.static_range(WINDOW[0] * WINDOW[1] - 1, -1, -1):
         down, across = place // WINDOW[1], place % WINDOW[1]
         inside = (left + across >= 0) & (left + across < tl.where((top + down >= 0) & (top + down < height), width, 0))
         x = load(corner + (down * width + across) * WIDTH, inside & (channel < WIDTH))
         wins = inside & ((x >= best) | (x != x))
-        best, winner = tl.where(wins, x, best), tl.where(wins, place, winner)
+        best, best_place = tl.where(wins, x, best), tl.where(wins, place, best_place)
     offset = ((sample * out_height + row) * out_width + column) * WIDTH + channel
     tl.store(out + offset, best, mask=(column < out_width) & (channel < WIDTH))
-    tl.store(winners + offset, winner, mask=(column < out_width) & (channel < WIDTH))
+    tl.store(argmax + offset, best_place, mask=(column < out_width) & (channel < WIDTH))
 
 
 @Kernel
-def _backward(
+def max_pool_backward_kernel(
     grad_out: tl.tensor,
-    winners: tl.tensor,
+    argmax: tl.tensor,
     grad_input: tl.tensor,
     height: tl.int64,
     width: tl.int64,
@@ -67,6 +68,7 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Each input element gathers from the windows whose maximum it was, so it is written once and never zeroed."""
     sample, row, column, channel = _locate(height, width, WIDTH, ROWS, BLOCK)
     # The last window that holds each element, and the element's place in it.
     last_row, down = (row + WINDOW[4]) // WINDOW[2], ((row + WINDOW[4]) % WINDOW[2]).to(tl.int32)
@@ -80,7 +82,7 @@ def _backward(
                 further, offset = across + back * WINDOW[3], last - (up * out_width + back) * WIDTH
                 mask = (further < WINDOW[1]) & (last_column >= back) & (last_column - back < out_width)
                 mask &= channel < WIDTH
-                won = tl.load(winners + offset, mask=mask, other=0) == lower * WINDOW[1] + further
+                won = tl.load(argmax + offset, mask=mask, other=0) == lower * WINDOW[1] + further
                 total += tl.where(won, load(grad_out + offset, mask), 0.0)
     offset = ((sample * height + row) * width + column) * WIDTH + channel
     tl.store(grad_input + offset, total, mask=(column < width) & (channel < WIDTH))
@@ -97,11 +99,11 @@ def _launch(kernel: Kernel, read: Tensor, others: tuple[Tensor, Tensor], written
 
 
 def max_pool_forward(outputs: tuple[Tensor, Tensor], input: Tensor, *window: int) -> None:
-    _launch(_forward, input, outputs, outputs[0], *input.shape[2:], *outputs[0].shape[2:], *window)
+    _launch(max_pool_forward_kernel, input, outputs, outputs[0], *input.shape[2:], *outputs[0].shape[2:], *window)
 
 
 def max_pool_backward(
-    grad_input: Tensor, grad_out: Tensor, winners: Tensor, height: int, width: int, *window: int
+    grad_input: Tensor, grad_out: Tensor, argmax: Tensor, height: int, width: int, *window: int
 ) -> None:
-    others = winners.contiguous(memory_format=torch.channels_last), grad_input
-    _launch(_backward, grad_out, others, grad_input, height, width, *grad_out.shape[2:], *window)
+    others = argmax.contiguous(memory_format=torch.channels_last), grad_input
+    _launch(max_pool_backward_kernel, grad_out, others, grad_input, height, width, *grad_out.shape[2:], *window)

@@ -12,8 +12,8 @@ from torchweld._core.tiling import tiling
 _CACHED_BYTES = 20 * 2**20
 
 
-@Kernel
-def _forward(
+@Kernel.named(lambda sums: "index_mul_forward_kernel" if sums is None else "index_mul_backward_kernel")
+def index_mul_kernel(
     values: tl.tensor,
     table: tl.tensor,
     others: tl.tensor,
@@ -28,6 +28,10 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`products = values * table[index]` and `sums[index] += values * others`, from one read of `values`.
+
+    It takes only the indices from `low` to `high`, so that the rows which it adds to can stay in the L2 cache.
+    """
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     item = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -73,7 +77,7 @@ def index_mul(
         tensors = tuple(map(dense, (values, table, others, index)))
         step = rows if others is None else _rows_at_once(values, rows)
         for low in range(0, max(rows, 1), max(step, 1)):
-            _forward(
+            index_mul_kernel(
                 programs, *tensors, products, sums, count, rows, low, min(low + step, rows), **tile, **WITH_ASSERTS
             )
     if result is not None and sums is not None and sums is not result:

@@ -34,7 +34,7 @@ def _pair(high: tl.tensor, low: tl.tensor, SELF: tl.constexpr, COUNT: tl.constex
 
 
 @Kernel
-def _forward(
+def dot_interaction_forward_kernel(
     features: tl.tensor,
     first: tl.tensor,
     out: tl.tensor,
@@ -46,6 +46,7 @@ def _forward(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Writes the dense vector and the lower triangle of a sample's Gram matrix, which is never stored whole."""
     tiles: tl.constexpr = (COUNT + TILE - 1) // TILE
     sample, band = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     high, row = band * TILE + tl.arange(0, TILE)[:, None], out + sample * OUT
@@ -68,7 +69,7 @@ def _forward(
 
 
 @Kernel
-def _backward(
+def dot_interaction_backward_kernel(
     grad_out: tl.tensor,
     features: tl.tensor,
     first: tl.tensor,
@@ -83,6 +84,7 @@ def _backward(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Reads the triangle's gradient as a symmetric matrix and multiplies it by the vectors, in one product."""
     tiles: tl.constexpr = (COUNT + TILE - 1) // TILE
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     sample, band = (tl.program_id(0) // (tiles * blocks)).to(tl.int64), tl.program_id(0) // blocks % tiles
@@ -126,7 +128,9 @@ def _constants(features: Tensor, first: Tensor | None, out: Tensor, self_interac
 
 def interaction_forward(out: Tensor, features: Tensor, first: Tensor | None, self_interaction: bool) -> None:
     sizes = _constants(features, first, out, self_interaction)
-    _forward(len(out) * cdiv(sizes["COUNT"], sizes["TILE"]), features.contiguous(), dense(first), out, **sizes)
+    dot_interaction_forward_kernel(
+        len(out) * cdiv(sizes["COUNT"], sizes["TILE"]), features.contiguous(), dense(first), out, **sizes
+    )
 
 
 def interaction_backward(
@@ -139,4 +143,6 @@ def interaction_backward(
 ) -> None:
     sizes = _constants(features, first, grad_out, self_interaction)
     programs = len(features) * cdiv(sizes["COUNT"], sizes["TILE"]) * cdiv(sizes["WIDTH"], sizes["BLOCK"])
-    _backward(programs, *map(dense, (grad_out, features, first)), *grads, ADDS_COPY=adds_copy, **sizes)
+    dot_interaction_backward_kernel(
+        programs, *map(dense, (grad_out, features, first)), *grads, ADDS_COPY=adds_copy, **sizes
+    )

@@ -29,6 +29,7 @@ def embedding_forward(
     offsets: Tensor | None,
     starts: Tensor | None,
     scales: Tensor | None,
+    *,
     bags: int,
     mode: str,
     padding: int,
@@ -132,7 +133,10 @@ class Lookup(Function):
         ctx.on_kernels = use_kernels(weight) and options.out_dtype != torch.float64
         if ctx.on_kernels:
             single = offsets is None and bool(ids.shape[0] == options.bags)
-            out, *trail = embedding_forward(weight, ids, offsets, starts, scales, *options, single)
+            out, *trail = embedding_forward(
+                weight, ids, offsets, starts, scales, bags=options.bags, mode=options.mode, padding=options.padding,
+                hashed=options.hashed, out_dtype=options.out_dtype, single=single,
+            )  # fmt: skip
         else:
             out, (*trail,) = reference.lookup(weight, ids, offsets, starts, scales, options)
         ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *trail)

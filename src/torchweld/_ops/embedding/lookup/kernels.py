@@ -28,14 +28,14 @@ def _extent(bag: tl.tensor, offsets: tl.tensor, bags: tl.tensor, count: tl.tenso
         listed = bag % TABLES * (bags // TABLES) + bag // TABLES
         start = tl.load(offsets + listed, mask=bag < bags, other=0).to(tl.int64)
         end = tl.load(offsets + listed + 1, mask=bag < bags, other=0).to(tl.int64)
-        sound = (start >= 0) & (start <= end) & (end <= count) & ((bag > 0) | (start == 0))
-        tl.device_assert(sound, "offsets must rise from 0 to at most the count of ids")
-        length = tl.where(sound, end - start, 0)
+        valid = (start >= 0) & (start <= end) & (end <= count) & ((bag > 0) | (start == 0))
+        tl.device_assert(valid, "offsets must rise from 0 to at most the count of ids")
+        length = tl.where(valid, end - start, 0)
     return start, length
 
 
 @Kernel
-def _forward(
+def embedding_forward_kernel(
     weight: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
@@ -59,6 +59,7 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Looks up and pools the bags of every table in one launch, and records each id's row and bag for backward."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     band, lane = (tl.program_id(0) // blocks).to(tl.int64), tl.arange(0, ROWS)[:, None]
     bag = band + tl.zeros_like(lane) if LONG else band * ROWS + lane
@@ -116,7 +117,7 @@ def _forward(
 
 
 @Kernel
-def _backward(
+def embedding_backward_entries_kernel(
     values: tl.tensor,
     rows: tl.tensor,
     sources: tl.tensor,
@@ -130,6 +131,7 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """For each id, from one read of its bag's gradient: its entry of a sparse gradient, and its scale's gradient."""
     item = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     row, source = tl.load(rows + item, mask=item < count, other=-1).to(tl.int64), item
     if sources is not None:
@@ -171,7 +173,7 @@ def embedding_forward(
     long = options.mode in ("sum", "mean") and outputs[2] is not None and len(ids) >= tile["ROWS"] * options.bags
     if long:
         tile = _long_tiling(width)
-    _forward(
+    embedding_forward_kernel(
         cdiv(options.bags, 1 if long else tile["ROWS"]) * cdiv(width, tile["BLOCK"]), table,
         *map(dense, (ids, offsets, starts, scales)), *outputs, stride, len(weight), options.bags, len(ids),
         options.padding,
@@ -195,7 +197,9 @@ def embedding_entries(
 ) -> None:
     tile, (table, stride) = tiling(values.shape[1], 256, 2048), as_rows(weight, values.shape[1])
     tensors = map(dense, (values, rows, sources, scales))
-    _backward(cdiv(len(rows), tile["ROWS"]), *tensors, table, *outputs, stride, len(rows), **tile)
+    embedding_backward_entries_kernel(
+        cdiv(len(rows), tile["ROWS"]), *tensors, table, *outputs, stride, len(rows), **tile
+    )
 
 
 def embedding_update(token: Tensor, *arguments: Any) -> None:

@@ -29,44 +29,46 @@ def _logistic_parts(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _focus(miss: tl.tensor, GAMMA: tl.constexpr) -> tuple:
-    """`miss ** GAMMA` and its derivative."""
+def _modulation(one_minus_pt: tl.tensor, GAMMA: tl.constexpr) -> tuple:
+    """`one_minus_pt ** GAMMA` and its derivative."""
     if GAMMA == 2:
-        focus, bend = miss * miss, 2 * miss
+        modulation, modulation_slope = one_minus_pt * one_minus_pt, 2 * one_minus_pt
     else:
-        miss = tl.maximum(miss, 1e-37)
-        focus = tl.exp2(tl.log2(miss) * GAMMA)
-        bend = focus / miss * GAMMA
-    return focus, bend
+        one_minus_pt = tl.maximum(one_minus_pt, 1e-37)
+        modulation = tl.exp2(tl.log2(one_minus_pt) * GAMMA)
+        modulation_slope = modulation / one_minus_pt * GAMMA
+    return modulation, modulation_slope
 
 
 @triton.jit
-def _against_shares(
-    x: tl.tensor, truth: tl.tensor, numbers: tl.tuple, GAMMA: tl.constexpr, PRECISE: tl.constexpr
+def _soft_target_loss(
+    x: tl.tensor, target: tl.tensor, numbers: tl.tuple, GAMMA: tl.constexpr, PRECISE: tl.constexpr
 ) -> tuple:
     """The loss and its slope, for targets between 0 and 1."""
     positive, negative, smoothing = numbers
-    yes, no, softplus = _logistic_parts(x, PRECISE)
-    smoothed = truth * (1 - smoothing) + smoothing * 0.5
+    p, one_minus_p, softplus = _logistic_parts(x, PRECISE)
+    smoothed = target * (1 - smoothing) + smoothing * 0.5
     entropy = softplus + x * tl.where(x < 0, -smoothed, 1 - smoothed)
-    focus, bend = _focus(truth * no + (1 - truth) * yes, GAMMA)
-    slope = focus * ((1 - smoothed) * yes - smoothed * no) + entropy * (bend * (yes * no)) * (1 - 2 * truth)
-    weight = truth * positive + (1 - truth) * negative
-    return focus * entropy * weight, slope * weight
+    modulation, modulation_slope = _modulation(target * one_minus_p + (1 - target) * p, GAMMA)
+    slope = modulation * ((1 - smoothed) * p - smoothed * one_minus_p) + entropy * (
+        modulation_slope * (p * one_minus_p)
+    ) * (1 - 2 * target)
+    weight = target * positive + (1 - target) * negative
+    return modulation * entropy * weight, slope * weight
 
 
 @triton.jit
-def _against_flags(
-    x: tl.tensor, truth: tl.tensor, numbers: tl.tuple, GAMMA: tl.constexpr, PRECISE: tl.constexpr
+def _hard_target_loss(
+    x: tl.tensor, target: tl.tensor, numbers: tl.tuple, GAMMA: tl.constexpr, PRECISE: tl.constexpr
 ) -> tuple:
     """The same for boolean targets, in half the instructions: a true one is a false one with the logit negated."""
     positive, negative, smoothing = numbers
-    x, half = tl.where(truth, -x, x), smoothing * 0.5
-    miss, hit, softplus = _logistic_parts(x, PRECISE)
+    x, half = tl.where(target, -x, x), smoothing * 0.5
+    one_minus_pt, pt, softplus = _logistic_parts(x, PRECISE)
     entropy = softplus + (tl.maximum(x, 0.0) - half * x)
-    focus = _focus(miss, GAMMA)[0]
-    slope = focus * (miss - half + GAMMA * entropy * hit)
-    return focus * entropy * tl.where(truth, positive, negative), slope * tl.where(truth, -positive, negative)
+    modulation = _modulation(one_minus_pt, GAMMA)[0]
+    slope = modulation * (one_minus_pt - half + GAMMA * entropy * pt)
+    return modulation * entropy * tl.where(target, positive, negative), slope * tl.where(target, -positive, negative)
 
 
 @triton.jit
@@ -87,8 +89,13 @@ def _write(pointer: tl.tensor, values: tl.tensor, inside: tl.tensor, whole: tl.t
         tl.store(pointer, values, mask=inside)
 
 
-@Kernel
-def _focal(
+def _name(grad_out: object, slopes: object) -> str:
+    direction = "backward" if grad_out is not None else "forward" if slopes is None else "forward_backward"
+    return f"focal_loss_{direction}_kernel"
+
+
+@Kernel.named(_name)
+def focal_loss_kernel(
     inputs: tl.tensor,
     targets: tl.tensor,
     grad_out: tl.tensor,
@@ -106,6 +113,7 @@ def _focal(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """The loss or its gradient in one pass, with one exponential for each logit and no one-hot targets."""
     start, first = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK // GROUP)[:, None] * GROUP
     place, size = first + tl.arange(0, GROUP)[None, :], tl.minimum(elements - start, BLOCK).to(tl.int32)
     offset = start + place
@@ -120,11 +128,11 @@ def _focal(
     numbers = positive, negative, smoothing
     precise: tl.constexpr = inputs.dtype.element_ty == tl.float32
     if CLASSES is None:
-        loss, slope = _against_shares(x, _read(targets + offset, inside, whole), numbers, GAMMA, precise)
+        loss, slope = _soft_target_loss(x, _read(targets + offset, inside, whole), numbers, GAMMA, precise)
         counted = inside
     else:
-        truth, counted = flags(targets, ignore_index, (start, first, size), CLASSES, REAL, GROUP)
-        loss, slope = _against_flags(x, truth, numbers, GAMMA, precise)
+        target, counted = flags(targets, ignore_index, (start, first, size), CLASSES, REAL, GROUP)
+        loss, slope = _hard_target_loss(x, target, numbers, GAMMA, precise)
     if slopes is not None:
         _write(slopes + offset, tl.where(counted, slope, 0.0), inside, whole)
     if grad_out is not None:
@@ -144,7 +152,7 @@ def _launch(
     alpha, gamma, smoothing, ignore_index, real_classes = options
     classes = None if targets.is_floating_point() else inputs.shape[-1]
     checks = WITH_ASSERTS if grad_out is None else {}  # Labels index nothing, so only forward need report them.
-    _focal(
+    focal_loss_kernel(
         cdiv(inputs.numel(), _BLOCK), inputs.contiguous(), targets.contiguous(), grad_out, out, slopes,
         *((alpha, 1 - alpha) if alpha >= 0 else (1.0, 1.0)), smoothing, ignore_index, inputs.numel(),
         GAMMA=gamma, CLASSES=classes, REAL=real_classes, SUMMED=summed, GROUP=8, BLOCK=_BLOCK, **checks,

@@ -1,5 +1,6 @@
 """The linear cross entropy operator and its Function."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +26,13 @@ def linear_cross_entropy(
     linear_bias: Tensor | None,
     target: Tensor,
     weight: Tensor | None,
-    grad_losses: Tensor | None,
+    *,
+    grad_losses: Tensor | None = None,
     dtype: torch.dtype,
-    input_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
-    logits_dtype: torch.dtype | None,
+    input_dtype: torch.dtype | None = None,
+    weight_dtype: torch.dtype | None = None,
+    bias_dtype: torch.dtype | None = None,
+    logits_dtype: torch.dtype | None = None,
     ignore_index: int,
     smoothing: float,
     softcap: float,
@@ -47,6 +49,18 @@ def linear_cross_entropy(
         allocate_like(linear_weight, bias_dtype, linear_weight.shape[:1]),
         allocate_like(input, logits_dtype, (input.shape[0], padded_classes(linear_weight.shape[0]))),
     )
+
+
+def _evaluate(
+    tensors: Sequence[Any], dtype: torch.dtype, options: Options, grad_losses: Tensor | None, grad_dtypes: Sequence[Any]
+) -> tuple[Any, ...]:
+    input, linear_weight, linear_bias, target, weight = tensors
+    input_dtype, weight_dtype, bias_dtype, logits_dtype = grad_dtypes
+    return linear_cross_entropy(
+        input, linear_weight, linear_bias, target, weight, grad_losses=grad_losses, dtype=dtype,
+        input_dtype=input_dtype, weight_dtype=weight_dtype, bias_dtype=bias_dtype, logits_dtype=logits_dtype,
+        ignore_index=options.ignore_index, smoothing=options.smoothing, softcap=options.softcap, z_loss=options.z_loss,
+    )  # fmt: skip
 
 
 def _has_few_rows(input: Tensor, classes: int, dtype: torch.dtype) -> bool:
@@ -79,7 +93,7 @@ class LinearCrossEntropy(Function):
         ctx.dtype, ctx.options, ctx.reduced = dtype, options, divisor is not None
         if divisor is None:
             ctx.save_for_backward(*tensors)
-            return linear_cross_entropy(*tensors, None, dtype, None, None, None, None, *options)[0]
+            return _evaluate(tensors, dtype, options, grad_losses=None, grad_dtypes=[None] * 4)[0]
         ctx.classes = linear_weight.shape[0]
         # Backward scales what is kept. With few rows, the logits' gradient is the cheaper one to keep and scale.
         defers = ctx.dtypes[1] is not None and _has_few_rows(input, ctx.classes, dtype)
@@ -87,7 +101,7 @@ class LinearCrossEntropy(Function):
         # fp16 could not hold the gradients before the loss scale arrives.
         kept = [torch.float32 if wanted == torch.float16 else wanted for wanted in early]
         upstream = torch.where(divisor == 0, 0.0, 1 / divisor).expand(input.shape[0])
-        losses, *grads = linear_cross_entropy(*tensors, upstream, dtype, kept[0], kept[1], kept[2], kept[3], *options)
+        losses, *grads = _evaluate(tensors, dtype, options, upstream, kept)
         ctx.save_for_backward(*grads, input if defers else None)
         return losses.sum() / divisor
 
@@ -104,8 +118,7 @@ class LinearCrossEntropy(Function):
                 grad_logits = _scaled(grad_logits, grad_loss, ctx.dtype)[:, : ctx.classes]
                 grads[1] = product(grad_logits.t(), input.to(ctx.dtype), ctx.dtypes[1])
         else:
-            arguments: list[Any] = [*ctx.saved_tensors, grad_loss, ctx.dtype, *ctx.dtypes, None, *ctx.options]
-            _, *grads, _ = linear_cross_entropy(*arguments)
+            _, *grads, _ = _evaluate(ctx.saved_tensors, ctx.dtype, ctx.options, grad_loss, [*ctx.dtypes, None])
         return *grads, None, None, None, None, None, None
 
 

@@ -17,7 +17,10 @@ _FP16_PEAK = 1024.0
 
 
 @Kernel
-def _scale(values: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
+def linear_cross_entropy_backward_scale_kernel(
+    values: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    """Scales a gradient by a factor on the device. In place, a factor of 1 returns before touching the values."""
     start = tl.program_id(0).to(tl.int64) * BLOCK
     offset = start + tl.arange(0, BLOCK)
     if out is None and tl.load(factor) == 1:
@@ -31,7 +34,9 @@ def _scale(values: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.int64
 
 def scale(out: Tensor | None, values: Tensor, factor: Tensor, _dtype: torch.dtype | None = None) -> None:
     """With no `out`, in place."""
-    _scale(cdiv(values.numel(), 4096), values.contiguous(), factor, out, values.numel(), BLOCK=4096, num_warps=8)
+    linear_cross_entropy_backward_scale_kernel(
+        cdiv(values.numel(), 4096), values.contiguous(), factor, out, values.numel(), BLOCK=4096, num_warps=8
+    )
 
 
 scale_in_place = scale

@@ -19,6 +19,7 @@ def split_loss_backward(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
+    *,
     ignore_index: int,
     smoothing: float,
     softcap: float,
@@ -30,14 +31,14 @@ def split_loss_backward(
 
 
 def _report(logits: Tensor, target: Tensor, own_weight: Tensor | None, options: Options) -> Report:
-    """From the forward kernel with a stand-in label. Smoothed fully, its loss is the mean surprise of these classes."""
-    classes, stand_in = logits.shape[1], (target == options.ignore_index).long().neg()[:, None]
-    surprise, _, statistics = cross_entropy_forward(
-        logits[..., None], stand_in, own_weight, -1, float(options.smoothing > 0), options.softcap, 0.0
+    """From the forward kernel with a placeholder label. Smoothed fully, its loss is these classes' mean -log p."""
+    classes, placeholder = logits.shape[1], (target == options.ignore_index).long().neg()[:, None]
+    smoothed_loss, _, statistics = cross_entropy_forward(
+        logits[..., None], placeholder, own_weight, -1, float(options.smoothing > 0), options.softcap, 0.0
     )
     peak, log_total = statistics[:, 0].unbind(1)
     mass = torch.full_like(peak, classes) if own_weight is None else own_weight.float().sum().expand_as(peak)
-    spread = mass * log_total - classes * surprise[:, 0]
+    spread = mass * log_total - classes * smoothed_loss[:, 0]
     return Report(peak, log_total.exp(), *reference.pick(logits, target, options), mass, spread)
 
 
@@ -64,5 +65,10 @@ class SplitCrossEntropy(Function):
     def backward(ctx: Any, grad_losses: Tensor, _grad_shares: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("vocab_parallel_cross_entropy")
         statistics, logits, target, weight = ctx.saved_tensors
-        grad = split_loss_backward(grad_losses, statistics, logits[..., None], target[:, None], weight, *ctx.options)
+        options: Options = ctx.options
+        grad = split_loss_backward(
+            grad_losses, statistics, logits[..., None], target[:, None], weight,
+            ignore_index=options.ignore_index, smoothing=options.smoothing, softcap=options.softcap,
+            z_loss=options.z_loss, first_class=options.first_class, num_classes=options.num_classes,
+        )  # fmt: skip
         return grad[..., 0], None, None, None, None, None

@@ -14,7 +14,7 @@ from torchweld._core.tiling import tiling
 
 
 @Kernel
-def _forward(
+def transducer_joint_forward_kernel(
     encoder: tl.tensor,
     decoder: tl.tensor,
     frames: tl.tensor,
@@ -33,6 +33,7 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`dropout(activation(encoder[t] + decoder[u]))` for each cell. Only the result is written, packed if asked."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if cells is None:
         cell = tl.where(row < rows, row, -1)
@@ -54,8 +55,8 @@ def _forward(
         tl.store(out + row[:, None] * WIDTH + column, value, mask=(row < rows)[:, None] & (column < WIDTH))
 
 
-@Kernel
-def _backward(
+@Kernel.named(lambda OWN_IS_ENCODER: f"transducer_joint_backward_{'encoder' if OWN_IS_ENCODER else 'decoder'}_kernel")
+def transducer_joint_backward_kernel(
     grad_out: tl.tensor,
     own: tl.tensor,
     other: tl.tensor,
@@ -77,6 +78,7 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """One state's gradient, summed over its cells. The activation and the mask are computed again, not stored."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     state, first_column = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK
     sample, place, column = state // own_size, state % own_size, first_column + tl.arange(0, BLOCK)[None, :]
@@ -121,7 +123,7 @@ def joint_forward(
     padding: float = 0.0,
 ) -> None:
     rows, tile = out.numel() // out.shape[-1], tiling(out.shape[-1], 256, 1024)
-    _forward(
+    transducer_joint_forward_kernel(
         cdiv(rows, tile["ROWS"]), *map(dense, (encoder, decoder, frames, columns, cells)), seed, out,
         *dropout_levels(p), rows, encoder.shape[1], decoder.shape[1], PADDING=padding, ACTIVATION=activation, **tile,
     )  # fmt: skip
@@ -146,7 +148,7 @@ def sum_into_states(
     tile = tiling(width, 256, 2048)
     for side, grad in enumerate(grads):
         if grad is not None:
-            _backward(
+            transducer_joint_backward_kernel(
                 grad.numel() // width * cdiv(width, tile["BLOCK"]), grad_out, states[side], states[1 - side],
                 lengths[side], lengths[1 - side], starts, tensors[4], grad, *dropout_levels(p), first_row or 0,
                 grad_out.numel() // width, grad.shape[1], tensors[1 - side].shape[1],

@@ -15,11 +15,12 @@ def joint_rnnt_forward(
     decoder: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    cells: Tensor | None,
+    *,
+    cells: Tensor | None = None,
     labels: Tensor,
     frames: Tensor,
     counts: Tensor,
-    seed: Tensor | None,
+    seed: Tensor | None = None,
     activation: str,
     p: float,
     chunk_rows: int,
@@ -34,11 +35,12 @@ def joint_rnnt_backward(
     decoder: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    cells: Tensor | None,
+    *,
+    cells: Tensor | None = None,
     labels: Tensor,
     frames: Tensor,
     counts: Tensor,
-    seed: Tensor | None,
+    seed: Tensor | None = None,
     activation: str,
     p: float,
     chunk_rows: int,
@@ -75,15 +77,23 @@ class JointLoss(Function):
         seed: Tensor | None,
         options: Options,
     ) -> Tensor:
-        tensors = encoder, decoder, weight, bias, cells, labels, frames, counts, seed
-        losses, scores, paths = joint_rnnt_forward(*tensors, *options[:4])
-        ctx.save_for_backward(scores, paths, *tensors)
+        losses, scores, paths = joint_rnnt_forward(
+            encoder, decoder, weight, bias, cells=cells, labels=labels, frames=frames, counts=counts, seed=seed,
+            activation=options.activation, p=options.p, chunk_rows=options.chunk_rows, blank=options.blank,
+        )  # fmt: skip
+        ctx.save_for_backward(scores, paths, encoder, decoder, weight, bias, cells, labels, frames, counts, seed)
         ctx.options = options
         return losses
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("joint_rnnt_loss")
-        (scores, paths, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
-        arguments: list[Any] = [*tensors, *ctx.options, scores, paths, grad_losses, any(needs[:2]), *needs[2:4]]
-        return *joint_rnnt_backward(*arguments), None, None, None, None, None, None
+        scores, paths, encoder, decoder, weight, bias, cells, labels, frames, counts, seed = ctx.saved_tensors
+        options, needs = ctx.options, ctx.needs_input_grad
+        grads = joint_rnnt_backward(
+            encoder, decoder, weight, bias, cells=cells, labels=labels, frames=frames, counts=counts, seed=seed,
+            activation=options.activation, p=options.p, chunk_rows=options.chunk_rows, blank=options.blank,
+            clamp=options.clamp, fastemit=options.fastemit, scores=scores, paths=paths, grad_losses=grad_losses,
+            wants_states=any(needs[:2]), wants_weight=needs[2], wants_bias=needs[3],
+        )  # fmt: skip
+        return *grads, None, None, None, None, None, None

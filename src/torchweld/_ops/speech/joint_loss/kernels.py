@@ -16,13 +16,13 @@ from torchweld._ops.speech.rnnt_loss.kernels import rnnt_backward, score_cells, 
 class _Chunks:
     """The leading arguments of both operators, and the runs of rows that they make."""
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
-        encoder, decoder, weight, bias, cells, labels, frames, counts, seed, activation, p, self.step = arguments[:12]
+    def __init__(self, shared: Sequence[Any]) -> None:
+        encoder, decoder, weight, bias, cells, labels, frames, counts, seed, activation, p, self.step = shared
         self.joint_tensors = encoder.contiguous(), decoder.contiguous(), frames, counts + 1, seed
         self.joint_options, self.transcripts = (activation, p), (labels, frames, counts)
         padded_rows = encoder.shape[0] * encoder.shape[1] * decoder.shape[1]
         self.cells = torch.arange(padded_rows, device=encoder.device) if cells is None else cells
-        self.packed = cells is not None
+        self.packed, self.classes = cells is not None, len(weight)
         # cuBLAS is far slower unless the classes are a multiple of 8, so impossible ones are added.
         extra = -len(weight) % 8
         self.weight, self.bias = F.pad(weight.to(encoder.dtype), (0, 0, 0, extra)), bias
@@ -45,23 +45,24 @@ class _Chunks:
 
 
 def joint_rnnt_forward(outputs: tuple[Tensor, Tensor, Tensor], *arguments: Any) -> None:
-    chunks = _Chunks(arguments)
+    *shared, blank = arguments
+    chunks = _Chunks(shared)
     for _, tables, _, logits in chunks:
-        score_cells(outputs[1], logits, tables, arguments[12], True)
+        score_cells(outputs[1], logits, tables, blank, normalize=True)
     walk_lattices(*outputs, *chunks.transcripts[1:])
 
 
 def joint_rnnt_backward(grads: tuple[Tensor | None, ...], *arguments: Any) -> None:
-    chunks, (blank, clamp, fastemit, scores, paths, grad_losses) = _Chunks(arguments), arguments[12:18]
+    *shared, blank, clamp, fastemit, scores, paths, grad_losses, _wants_states, _wants_weight, _wants_bias = arguments
+    chunks = _Chunks(shared)
     sums = [None if grad is None else torch.zeros_like(grad, dtype=torch.float32) for grad in grads]
     starts = packed_starts(*chunks.joint_tensors[2:4]) if chunks.packed else None
-    classes = len(arguments[2])
     for first, tables, hidden, logits in chunks:
         rnnt_backward(logits, grad_losses, scores, paths, logits, *tables, blank, True, clamp, fastemit)
         if sums[2] is not None:
-            add_product_(sums[2], logits[:, :classes].t(), hidden)
+            add_product_(sums[2], logits[:, : chunks.classes].t(), hidden)
         if sums[3] is not None:
-            sums[3] += column_sums(logits, torch.float32)[:classes]
+            sums[3] += column_sums(logits, torch.float32)[: chunks.classes]
         if sums[0] is not None:
             product_into(hidden, logits, chunks.weight)
             sum_into_states(sums[:2], hidden, chunks.joint_tensors, chunks.joint_options, starts, first)

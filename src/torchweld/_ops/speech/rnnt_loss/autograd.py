@@ -46,6 +46,7 @@ def rnnt_backward(
     labels: Tensor,
     frames: Tensor,
     counts: Tensor,
+    *,
     blank: int,
     normalize: bool,
     clamp: float,
@@ -75,4 +76,9 @@ class TransducerLoss(Function):
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("transducer loss")
-        return rnnt_backward(grad_losses, *ctx.saved_tensors, *ctx.options), None, None, None, None, None, None
+        (scores, paths, logits, cells, labels, frames, counts), options = ctx.saved_tensors, ctx.options
+        grad = rnnt_backward(
+            grad_losses, scores, paths, logits, cells, labels, frames, counts,
+            blank=options.blank, normalize=options.normalize, clamp=options.clamp, fastemit=options.fastemit,
+        )  # fmt: skip
+        return grad, None, None, None, None, None, None
