@@ -1,22 +1,40 @@
 """The one seam through which the kernels' side issues dense matrix products. References multiply in plain torch.
 
 Where the result is wider than the operands, cuBLAS writes fp32 itself, which saves a pass and a rounding.
+Under a dispatch mode, each product is a plain `mm` or `addmm`, since FlopCounterMode misses or rejects the other forms.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._core.cards import card_of
+from torchweld._core.versions import constant_under_compile, under_dispatch_mode
+
+
+@constant_under_compile
+def _accumulates_in_fp16(device: torch.device, dtype: torch.dtype) -> bool:
+    """The user has asked for fp16's speed, and torch then writes only fp16."""
+    return dtype == torch.float16 and device.type == "cuda" and torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+@constant_under_compile
+def _takes_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
+    """Torch's own rule for a product of 16-bit operands with an fp32 result."""
+    if device.type != "cuda" or (card := card_of(device)).is_rocm:
+        return False
+    return card.has_bf16 if dtype == torch.bfloat16 else not _accumulates_in_fp16(device, dtype)
+
 
 def _writes_fp32(operand: Tensor, dtype: torch.dtype) -> bool:
-    return operand.is_cuda and dtype == torch.float32 and operand.itemsize == 2
+    return dtype == torch.float32 and operand.itemsize == 2 and _takes_out_dtype(operand.device, operand.dtype)
 
 
 def linear_product(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     """`input @ weightᵀ + bias` for operands of one dtype, with the bias and the ReLU in cuBLAS's epilogue."""
     if not relu:
         return F.linear(input, weight, bias)
-    if bias is not None and input.is_cuda:
+    if bias is not None and input.is_cuda and not under_dispatch_mode():
         return torch._addmm_activation(bias, as_matrix(input), weight.t()).view(*input.shape[:-1], len(weight))
     # Not in place: torch.compile 2.11 gives no gradient to an output that is also an intermediate.
     return F.linear(input, weight, bias).relu()
@@ -26,6 +44,8 @@ def product_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None =
     """`out = left @ right + bias` for matrices of one dtype. Only a product with a bias takes a ReLU."""
     if bias is None:
         torch.mm(left, right, out=out)
+    elif relu and under_dispatch_mode():
+        torch.addmm(bias, left, right, out=out).relu_()
     else:
         (torch._addmm_activation if relu else torch.addmm)(bias, left, right, out=out)
 
@@ -35,13 +55,18 @@ def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.mm(left, right)
     if _writes_fp32(left, dtype):
         return torch.mm(left, right, out_dtype=dtype)
+    if _accumulates_in_fp16(left.device, left.dtype):
+        return torch.mm(left, right).to(dtype)
     wide = torch.promote_types(left.dtype, dtype)
     return torch.mm(left.to(wide), right.to(wide)).to(dtype)
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.0) -> None:
     """`total = beta * total + left @ right`. With a beta of 0, `total` is not read."""
-    if left.dtype == total.dtype:
+    if under_dispatch_mode() or (left.dtype != total.dtype and _accumulates_in_fp16(left.device, left.dtype)):
+        term = product(left, right, total.dtype)
+        total.copy_(term if beta == 0 else term.add_(total, alpha=beta))
+    elif left.dtype == total.dtype:
         total.addmm_(left, right, beta=beta)
     elif _writes_fp32(left, total.dtype):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)

@@ -84,6 +84,11 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def under_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode` of the user's, such as FlopCounterMode, sees each op."""
+    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+
+
 def innermost_function_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
