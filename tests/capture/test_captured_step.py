@@ -32,6 +32,7 @@ def batch(rows):
     return {"x": randn(rows, 4), "y": torch.randint(3, (rows,), device=DEVICE)}
 
 
+@pytest.mark.filterwarnings("ignore:.*changes calls")
 def test_every_call_is_one_step_under_a_schedule_and_two_shapes():
     batches, runs = [batch(rows) for rows in (6, 6, 2, 6, 2, 6, 2, 2, 6)], []
     for captured in (False, True):

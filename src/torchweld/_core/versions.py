@@ -64,6 +64,11 @@ def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def storage_has_other_owner(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor still uses this memory."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
 def gpu_autocast_upcasts(aten_op: str) -> bool:
     """Whether autocast runs this norm in fp32. It does for `rms_norm` only in newer versions of torch."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", "AutocastCUDA")

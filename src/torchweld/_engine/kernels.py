@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.launch import Kernel, cdiv
-from torchweld._engine import kernel_math, tables
+from torchweld._engine import kernel_math, observers, tables
 from torchweld._engine.rounding_kernels import join_weight, nearest, split_remainder, stochastic
 from torchweld._engine.rule import Sweep, record_type, treat_gradient
 
@@ -38,6 +38,7 @@ class Column:
     """The addresses of a list of tensors of one dtype. It does not keep them alive."""
 
     def __init__(self, tensors: Sequence[Tensor], sizes: Sequence[int] | None = None) -> None:
+        observers.note_tensors(tensors)
         self.device = tensors[0].device
         self.sizes = list(map(Tensor.numel, tensors)) if sizes is None else sizes
         # Viewed as the tensors' dtype, the table tells the kernel what its addresses point to.

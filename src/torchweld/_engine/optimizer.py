@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from torchweld._core.backend import requested_backend
 from torchweld._core.checks import check_choice
 from torchweld._core.sharding import is_sharded, placed_like
+from torchweld._engine import observers
 from torchweld._engine import state as states
+from torchweld._engine.amp import UnscalesInStep
 from torchweld._engine.bucket import Bucket, Controls, Member, sort_into_buckets, total
 from torchweld._engine.masking import Masks
 from torchweld._engine.plan import Plan
@@ -63,14 +65,15 @@ class FusedOptimizer(Optimizer):
         grad_norm: The gradients' global norm in the last step, unscaled and before clipping; None if not needed.
     """
 
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = UnscalesInStep()
+    _takes_scale = True  # Its step can unscale the gradients, and skip itself, with no host sync.
     _takes_sparse_gradients: ClassVar[bool] = False
     _needs_row_major: ClassVar[bool] = False
     _masks_in_its_pass: ClassVar[bool] = True
     _finds_overflow_itself: ClassVar[bool] = True
     _attached_masks: Sequence[Masks] = ()
     _in_backward = False  # It takes the gradients during backward, and leaves the parameters none.
-    _decay_is_external = False  # Set by LARC, which folds the decay into the gradients.
+    _decay_is_external = False  # Set for a step by LARC, which folds the decay into the gradients.
     _finds_overflow = False  # Set by our GradScaler in place of its own pass over the gradients.
     _skipped: Tensor | None = None
     grad_norm: Tensor | None = None
@@ -187,7 +190,7 @@ class FusedOptimizer(Optimizer):
         if buckets is None:
             grads = self._conform(params, grads)
             buckets = self._plan.renew(params, grads, self.state, structure, lambda: self._sort(grads, present, flags))
-        self._settings.refresh(self.param_groups, self._group_numbers)
+        self._refresh_settings()
         controls = Controls(self._settings.names, self._settings.table)
         for bucket in buckets:
             bucket.controls = controls
@@ -234,8 +237,21 @@ class FusedOptimizer(Optimizer):
         shared = {name: group[name] for name in SHARED_DEFAULTS}
         return {**shared, "maximize": bool(group.get("maximize")), **self._flags(group)}
 
-    def _group_numbers(self, group: Group) -> dict[str, Number]:
-        return self._numbers({**group, "weight_decay": 0.0} if self._decay_is_external else group)
+    def _launch_options(self) -> Any:
+        """All in the groups that a captured step has built in. The rest reaches its kernels through a table."""
+        values = (value for group in self.param_groups for name, value in group.items() if name != "params")
+        parts = (part for value in values for part in (value if isinstance(value, (tuple, list)) else (value,)))
+        tensors = [id(part) for part in parts if isinstance(part, Tensor)]
+        return list(map(self._group_flags, self.param_groups)), self._max_grad_norm(), tensors
+
+    def _refresh_settings(self) -> None:
+        numbers = self._numbers_without_decay if self._decay_is_external else self._numbers
+        changed = self._settings.refresh(self.param_groups, numbers)
+        for observer in observers.ACTIVE:
+            observer.note_numbers(self, numbers, changed)
+
+    def _numbers_without_decay(self, group: Group) -> dict[str, Number]:
+        return self._numbers({**group, "weight_decay": 0.0})
 
     def _sort(self, grads: Sequence[Tensor], present: Sequence[bool], flags: Sequence[dict[str, Any]]) -> list[Bucket]:
         everyone = ((row, param) for row, group in enumerate(self.param_groups) for param in group["params"])

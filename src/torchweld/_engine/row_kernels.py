@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchweld._core.kernels import load
 from torchweld._core.launch import Kernel, cdiv, dense, next_power_of_2
+from torchweld._engine import observers
 from torchweld._engine.kernels import compile_rule, load_gain
 from torchweld._engine.rounding_kernels import nearest, stochastic_rows
 from torchweld._engine.rows import RowGradient, RowUpdate
@@ -137,6 +138,7 @@ def run(gradient: RowGradient, update: RowUpdate) -> None:
     width = update.target.shape[1]
     if width == 0:
         return
+    observers.note_tensors((update.target, *update.state))
     tile = _tiling(width, update.flags.rowwise)
     narrow = gradient.rows.int() if len(update.target) < 2**31 else gradient.rows  # Half as many passes of the sort.
     keys, order = narrow.sort(stable=True)

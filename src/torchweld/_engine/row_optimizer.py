@@ -1,7 +1,5 @@
 """The base of the optimizers that update only the rows of an embedding table that a batch used."""
 
-import itertools
-import weakref
 from typing import Any, ClassVar
 
 import torch
@@ -10,40 +8,11 @@ from torch.optim import Optimizer
 
 from torchweld._core.checks import check_choice, check_float
 from torchweld._core.precision import compute_dtype
+from torchweld._engine import in_backward as fused
 from torchweld._engine.optimizer import FusedOptimizer, check_range
 from torchweld._engine.rows import RowGradient, RowUpdate, update_rows
 from torchweld._engine.rule import Flags, Rule
 from torchweld._engine.settings import Group
-
-_HANDLES = itertools.count()
-_UPDATERS: weakref.WeakValueDictionary[int, "Updater"] = weakref.WeakValueDictionary()
-
-
-class Updater:
-    """Stays on a parameter whose update is fused into backward. A lookup finds it there.
-
-    Attributes:
-        anchor: A leaf that stands in the graph for the parameter, which gets no gradient.
-        handle: Names it to an operator.
-    """
-
-    def __init__(self, optimizer: "RowOptimizer", param: Tensor) -> None:
-        self.optimizer, self.param, self.handle = optimizer, param, next(_HANDLES)
-        self.anchor = torch.zeros((), device=param.device, requires_grad=True)
-        _UPDATERS[self.handle] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return set, ()  # A saved parameter keeps its attributes, and must still load with `weights_only`.
-
-
-def updater_of(param: Tensor) -> Updater | None:
-    updater = getattr(param, "_torchweld_updater", None)
-    return updater if isinstance(updater, Updater) and param.requires_grad else None
-
-
-def update_in_backward(handle: int, gradient: RowGradient) -> None:
-    updater = _UPDATERS[handle]
-    updater.optimizer._update_in_backward(updater.param, gradient)
 
 
 class RowOptimizer(FusedOptimizer):
@@ -54,6 +23,7 @@ class RowOptimizer(FusedOptimizer):
     _finds_overflow_itself = False
     _in_backward = False
     _grad_scaler: Any = None
+    _missed_scaler = False  # The last update in backward knew of no scaler.
 
     def __init__(
         self, params: Any, defaults: Group, precision: str | None, in_backward: bool, grad_scaler: Any
@@ -76,8 +46,20 @@ class RowOptimizer(FusedOptimizer):
             self.param_groups.pop()
             check_float("a parameter", bad[0])
             raise ValueError(f"{type(self).__name__} takes tables of [rows, width], got shape {tuple(bad[0].shape)}")
-        for param in params if self._in_backward else ():
-            vars(param)["_torchweld_updater"] = Updater(self, param)
+        for param in params:
+            fused.release(param)
+            if self._in_backward:
+                fused.attach(self, param)
+
+    def __del__(self) -> None:
+        if self._in_backward:
+            fused.abandon(self)
+
+    def _max_grad_norm(self) -> None:
+        return None
+
+    def _group_flags(self, group: Group) -> dict[str, Any]:
+        return {"precision": group["precision"], "maximize": bool(group["maximize"]), **self._flags(group)}
 
     def _step(self) -> None:
         """Gradients of lookups that are not fused, or from any other use of a table."""
@@ -86,6 +68,11 @@ class RowOptimizer(FusedOptimizer):
         if any(not param.grad.is_sparse or param.grad.sparse_dim() != 1 for _, param in work):
             raise RuntimeError(f"{type(self).__name__} takes sparse gradients: give the lookup sparse=True")
         scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if scale is not None and self._missed_scaler:
+            raise RuntimeError(
+                f"{type(self).__name__} has updated its tables in backward without unscaling the gradients, and the "
+                "update was too large: pass it the scaler as grad_scaler"
+            )
         for row, param in work:
             gradient = RowGradient(param.grad._indices()[0], param.grad._values())
             self._update_rows(param, row, gradient, scale, skip if isinstance(skip, Tensor) else None)
@@ -94,7 +81,8 @@ class RowOptimizer(FusedOptimizer):
     def _update_in_backward(self, param: Tensor, gradient: RowGradient) -> None:
         groups = enumerate(self.param_groups)
         row = next(row for row, group in groups if any(param is member for member in group["params"]))
-        scaler, scale, skip = self._grad_scaler, None, None
+        scaler, scale, skip = fused.scaler_of_this_backward() or self._grad_scaler, None, None
+        self._missed_scaler = scaler is None
         if scaler is not None and scaler.is_enabled():
             scale, _ = scaler._check_scale_growth_tracker("backward")
             skip = (gradient.values.sum(dtype=compute_dtype(gradient.values.dtype)) * 0 != 0).float()
@@ -110,8 +98,8 @@ class RowOptimizer(FusedOptimizer):
         state = self._complete_state(param, group)
         step, skip = state.pop("step"), None if skip is None else skip.reshape(()).to(device)
         step += 1 if skip is None else skip == 0
-        self._settings.refresh(self.param_groups, self._numbers)
-        flags = Flags(precision=group["precision"], maximize=bool(group["maximize"]), **self._flags(group))
+        self._refresh_settings()
+        flags = Flags(**self._group_flags(group))
         numbers = self._settings.table(device, compute_dtype(param.dtype))[row]
         unscale = None if scale is None else scale.reshape(()).to(device).reciprocal()
         moments, names = tuple(state.values()), self._settings.names

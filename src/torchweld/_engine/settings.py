@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._engine import observers
 from torchweld._engine.tables import capturing
 
 Number = float | Tensor
 Group = dict[str, Any]
+Numbers = Callable[[Group], dict[str, Number]]
 
 
 def log(value: Number) -> Number:
@@ -28,6 +30,15 @@ def _host_values(row: dict[str, Number]) -> list[float]:
     return [0.0 if _on_device(value) else float(value) for value in row.values()]
 
 
+def _stream_beside_capture(device: torch.device) -> torch.cuda.Stream:
+    """Torch hands out its streams in turn from a small pool, so a new one may be the very one that is capturing."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        if not capturing():
+            return stream
+    return _stream_beside_capture(device)
+
+
 def _write(table: Tensor, values: Sequence[Any]) -> None:
     source = torch.tensor(values, dtype=table.dtype, device="cpu")
     if not table.is_cuda:
@@ -35,14 +46,16 @@ def _write(table: Tensor, values: Sequence[Any]) -> None:
     elif not capturing():
         table.copy_(source.pin_memory(), non_blocking=True)
     else:
-        # A captured write would put today's numbers back on every replay, so it runs beside the capture.
-        with torch.cuda.stream(torch.cuda.Stream(table.device)):
+        # A captured write would put today's numbers back on every replay. `CapturedStep` drops such a graph.
+        with torch.cuda.stream(None if observers.ACTIVE else _stream_beside_capture(table.device)):
             for cell, value in zip(table.flatten(), source.flatten().tolist(), strict=True):
                 cell.fill_(value)
 
 
 class _WatchedGroup(dict[str, Any]):
-    """A parameter group that reports assignments, such as a scheduler's, between the replays of a graph."""
+    """A parameter group that reports assignments, such as a scheduler's, between the replays of a graph
+    that the user has captured with torch's own functions.
+    """
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -67,8 +80,8 @@ class Settings:
         self._host: list[list[float]] = []
         self._tables: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
-    def refresh(self, groups: list[Group], numbers: Callable[[Group], dict[str, Number]]) -> None:
-        """Brings the tables up to date. Under capture, also makes them follow later assignments to the groups."""
+    def refresh(self, groups: list[Group], numbers: Numbers) -> bool:
+        """Brings the tables up to date for a step, and tells whether any number on the host has changed."""
         self._rows = [numbers(group) for group in groups]
         host = [_host_values(row) for row in self._rows]
         if len(host) != len(self._host):
@@ -77,8 +90,19 @@ class Settings:
         self.names, self._host = tuple(self._rows[0]), host
         for table in self._tables.values():
             self._fill(table, changed)
-        if capturing():
+        if capturing() and not observers.ACTIVE:  # `CapturedStep` calls `sync` before each replay instead.
             self._watch(groups, numbers)
+        return changed
+
+    def differs(self, groups: list[Group], numbers: Numbers) -> bool:
+        return [_host_values(numbers(group)) for group in groups] != self._host
+
+    def sync(self, groups: list[Group], numbers: Numbers) -> None:
+        """Brings the tables up to date for a replay. The graph itself copies the numbers that are on the device."""
+        if (host := [_host_values(numbers(group)) for group in groups]) != self._host:
+            self._host = host
+            for table in self._tables.values():
+                _write(table, host)
 
     def table(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         table = self._tables.get((device, dtype))
@@ -89,6 +113,7 @@ class Settings:
                 len(self._host), len(self.names), dtype=dtype, device=device
             )
             self._fill(table, True)
+        observers.note_tensors((table,))
         return table
 
     def _fill(self, table: Tensor, changed: bool) -> None:
@@ -99,7 +124,7 @@ class Settings:
                 if isinstance(value, Tensor) and not value.is_cpu:
                     table[index, slot].copy_(value.reshape(()))
 
-    def _watch(self, groups: list[Group], numbers: Callable[[Group], dict[str, Number]]) -> None:
+    def _watch(self, groups: list[Group], numbers: Numbers) -> None:
         for index, group in enumerate(groups):
             for name, value in self._rows[index].items():
                 if isinstance(value, Tensor) and value.is_cpu:
@@ -107,7 +132,7 @@ class Settings:
             watched = groups[index] = group if isinstance(group, _WatchedGroup) else _WatchedGroup(group)
             watched.listeners[id(self)] = functools.partial(self._follow, index, numbers)
 
-    def _follow(self, index: int, numbers: Callable[[Group], dict[str, Number]], group: Group) -> None:
+    def _follow(self, index: int, numbers: Numbers, group: Group) -> None:
         values = _host_values(numbers(group))
         if values != self._host[index]:
             self._host[index] = values

@@ -83,7 +83,7 @@ class LARC(FusedOptimizer):
         raise AttributeError(f"'LARC' object has no attribute {name!r}")
 
     @property
-    def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
+    def _takes_scale(self) -> bool:  # type: ignore[override]
         return getattr(self.optimizer, "_step_supports_amp_scaling", False)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -101,7 +101,7 @@ class LARC(FusedOptimizer):
     def _step(self) -> None:
         super()._step()
         inner: Any = self.optimizer
-        if self._skipped is not None and self._step_supports_amp_scaling:
+        if self._skipped is not None and self._takes_scale:
             inner.found_inf = self._skipped.float()
         try:
             _without_decay(inner, inner.step)
@@ -138,9 +138,11 @@ class LARC(FusedOptimizer):
 
 def _without_decay(optimizer: Optimizer, step: Callable[[], Any]) -> None:
     if isinstance(optimizer, FusedOptimizer):
-        # It stays set, because a captured step goes on reading the groups' numbers.
         optimizer._decay_is_external = True
-        step()
+        try:
+            step()
+        finally:
+            del optimizer._decay_is_external
         return
     decays = [(group, group["weight_decay"]) for group in optimizer.param_groups if "weight_decay" in group]
     try:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_integers, check_operand
-from torchweld._engine.row_optimizer import updater_of
+from torchweld._engine.in_backward import updater_of
 from torchweld._ops.embedding.lookup.autograd import Lookup, Route
 from torchweld._ops.embedding.lookup.reference import Options
 
