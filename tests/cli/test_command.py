@@ -10,6 +10,8 @@ import torch
 from command_support import assert_one_line_error, invoke
 from support import DEVICE, run_python, user_environment
 
+from torchweld import __version__
+
 TEXT = "".join(f"Line {index}: the quick brown fox says héllo.\n" for index in range(60))
 
 
@@ -100,6 +102,10 @@ def test_nothing_is_overwritten_by_mistake(tmp_path):
     assert_one_line_error(invoke(*start, "--checkpoint", "saved"), "is damaged")
     assert path.read_bytes() == damaged
     assert (tmp_path / "text.txt").read_text(encoding="utf-8") == TEXT
+
+
+def test_the_version_is_shown():
+    assert invoke("--version").output == f"torchweld {__version__}\n"
 
 
 def test_doctor_reports_the_backend_and_checks_an_op():

@@ -14,6 +14,12 @@ def test_a_hostfile_as_people_save_it(tmp_path):
     assert list(read_hostfile(path).items()) == [("b.example", [0, 1]), ("me@10.0.0.1", [0])]
 
 
+@pytest.mark.parametrize("rest", ["max_slots=8", "max-slots=8 port=22", "gpu node"])
+def test_what_follows_the_slots_is_ignored_as_deepspeed_does(rest, tmp_path):
+    (tmp_path / "hostfile").write_text(f"n1 slots=4 {rest}")
+    assert read_hostfile(tmp_path / "hostfile") == {"n1": [0, 1, 2, 3]}
+
+
 def test_variables_are_unquoted_and_not_expanded(tmp_path):
     path = tmp_path / ".deepspeed_env"
     path.write_text("# note\nA=1=2\nexport B='x y'\r\n\nC=$(id)\nD=\n")
@@ -37,6 +43,9 @@ def test_filters_keep_the_hostfiles_order(filters, expected):
     ("text", "options", "message"),
     [
         ("a slots=1\n\nb 4", [], "line 3: expected 'name slots=N'"),
+        ("a slots=1 b slots=1", [], "line 1"),
+        ("a slots=1 024", [], "line 1"),
+        ("a slots=2.5", [], "line 1"),
         ("a slots=0", [], "line 1"),
         ("a slots=99999", [], "from 1 to 1024"),
         ("-v slots=1", [], "line 1"),

@@ -1,38 +1,19 @@
 """`torchweld train dlrm`, and Criteo's formats. Every row here is made up."""
 
 import gzip
-import json
 import math
-import random
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from click_support import NAMES, ROWS, losses, run, text_of, write_split_binary
 from command_support import assert_one_line_error, invoke
 
 from torchweld._recipes.dlrm import area_under_curve
 
-pa, parquet, yaml = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet", "yaml"))
-NAMES = ["label", *(f"I{index}" for index in range(1, 14)), *(f"C{index}" for index in range(1, 27))]
-
-
-def made_up_rows(count):
-    draw = random.Random(0)
-    return [
-        [draw.randrange(2)]
-        + [draw.choice([None, -3, -1, 0, 7, 90210]) for _ in range(13)]
-        + [draw.choice([None, "68fd1e64", "00001e10", f"{draw.getrandbits(32):08x}"]) for _ in range(26)]
-        for _ in range(count)
-    ]
-
-
-ROWS = made_up_rows(60)
-
-
-def text_of(rows, delimiter="\t", end="\n"):
-    return "".join(delimiter.join("" if value is None else str(value) for value in row) + end for row in rows)
+pa, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
 
 
 @pytest.fixture(autouse=True)
@@ -40,16 +21,6 @@ def _as_a_user(monkeypatch, tmp_path, _fresh_state):
     monkeypatch.delenv("TORCHWELD_BACKEND")
     monkeypatch.chdir(tmp_path)
     Path("day_0").write_text(text_of(ROWS))
-
-
-def run(steps, *options):
-    return invoke("train", "dlrm", "--size", "tiny", "--steps", steps, "--metrics", "log.jsonl", *options)
-
-
-def losses(steps, *options):
-    result = run(steps, *options)
-    assert result.exit_code == 0, result.output
-    return [json.loads(line)["loss"] for line in Path("log.jsonl").read_text().splitlines()]
 
 
 def test_both_models_find_the_planted_signal():
@@ -67,12 +38,12 @@ def test_the_area_under_the_curve_counts_ties_as_half():
 
 
 def test_counts_become_logarithms_and_categories_hashes():
-    from torchweld._recipes.criteo import read
+    from torchweld._recipes.criteo_rows import Reader
 
     long = "a category of many bytes"
     rows = [[1, None, -3, 7, *[0] * 10, None, "ab", " ab ", "ba", f"{long} 1", f"{long} 2", *["x"] * 20]] * 2
     Path("day_1").write_text(text_of([*rows, [None] * 40]))
-    (clicks,) = read(Path("day_1"))
+    (clicks,) = Reader().read([Path("day_1")])
     assert clicks.numbers[:, :4].tolist() == [pytest.approx([0, 0, math.log(10), math.log(3)])] * 2
     empty, first, again, *others = clicks.ids[0, :6].tolist()
     assert (empty, again, len({0, first, *others})) == (0, first, 5)
@@ -123,13 +94,14 @@ def test_every_format_gives_the_same_losses(name):
     [
         (lambda row: row[:-1], "Expected 40 columns, got 39"),
         (lambda row: [2, *row[1:]], "the label must be 0 or 1"),
-        (lambda row: [0, "90.210", *row[2:]], "counts must be whole numbers"),
+        (lambda row: [0, "inf", *row[2:]], "counts must be finite"),
         (lambda row: [None, *row[1:]], "the label must be 0 or 1"),
         (lambda row: [0, "\x1b[31m", *row[2:]], "invalid value '\\x1b[31m'"),
         (lambda row: [*row[:-1], "f" * 257], "limit of 256 bytes"),
     ],
 )
-def test_a_malformed_row_is_named_far_into_a_file(change, message):
+def test_a_malformed_row_is_named_far_into_a_file(change, message, monkeypatch):
+    monkeypatch.setattr("torchweld._recipes.criteo_rows._CHUNK_BYTES", 100_000)
     Path("bad.tsv").write_text(text_of([NAMES]) + text_of(ROWS) * 100 + text_of([change(ROWS[0]), *ROWS]))
     result = run(1, "--data", "bad.tsv")
     for words in ("bad.tsv", "row 6002", message):
@@ -142,6 +114,9 @@ def test_a_malformed_row_is_named_far_into_a_file(change, message):
         ("absent", None, "no such file"),
         ("day_1", b"", "fewer than 10 rows"),
         ("other.csv", b"a,b\n1,2\n", "has 2 columns"),
+        ("test.txt", text_of(row[1:] for row in ROWS).encode(), "has no label"),
+        ("wide.csv", text_of(ROWS).encode("utf-16"), "save it as UTF-8"),
+        ("odd.tsv", text_of([["one", *ROWS[0][1:]], *ROWS]).encode(), "row 1: the label must be 0 or 1"),
         ("cut.gz", gzip.compress(text_of(ROWS).encode())[:500], "cannot read cut.gz"),
         ("text.parquet", b"not parquet at all", "cannot read text.parquet"),
         ("spec.yaml", b"feature_spec: [", "not a feature spec"),
@@ -153,28 +128,6 @@ def test_unusable_data_gets_one_line(name, contents, message):
     if contents is not None:
         Path(name).write_bytes(contents)
     assert_one_line_error(run(1, "--data", name), message)
-
-
-def write_split_binary(rows=700):
-    draw, numbers = np.random.default_rng(0), ["num_0", "num_1"]
-    arrays = {"label": draw.random(rows) < 0.3, "numerical": draw.random((rows, 2)).astype("float16")}
-    arrays |= {
-        "cat_0": draw.integers(5, size=rows, dtype="int8"),
-        "cat_1": draw.integers(2000, size=rows, dtype="int16"),
-    }
-    features = {"label": {"dtype": "bool"}} | {name: {"dtype": "float16"} for name in numbers}
-    features |= {"cat_0": {"dtype": "int8", "cardinality": 5}, "cat_1": {"dtype": "int16", "cardinality": 2000}}
-    sources = {"train": [], "test": []}
-    for split, chunks in sources.items():
-        Path("binary", split).mkdir(parents=True)
-        for name, array in arrays.items():
-            array.tofile(f"binary/{split}/{name}.bin")
-            held = numbers if name == "numerical" else [name]
-            chunks.append({"type": "split_binary", "features": held, "files": [f"{split}/{name}.bin"]})
-    channels = {"categorical": ["cat_1", "cat_0"], "numerical": numbers, "label": ["label"]}
-    spec = {"feature_spec": features, "source_spec": sources, "channel_spec": channels, "metadata": {}}
-    Path("binary/feature_spec.yaml").write_text(yaml.dump(spec))
-    return arrays
 
 
 def test_split_binary_batches_go_round_the_files_in_the_channels_order():

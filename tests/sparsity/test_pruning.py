@@ -9,6 +9,7 @@ import torch
 from support import DEVICE, HALF, assert_same, channels_last, randn
 
 from torchweld import optim, sparsity
+from torchweld._core.backend import forcing_reference
 
 
 @pytest.mark.parametrize("shape", [(5, 600), (3, 8, 2, 3), (0, 4)])
@@ -147,6 +148,30 @@ def test_exported_weights_multiply_as_the_pruned_ones_do():
         torch.testing.assert_close(
             torch.nn.functional.linear(input, exported, layer.bias), layer(input), rtol=2e-3, atol=2e-3
         )
+
+
+def test_export_gives_what_it_can_and_names_the_rest(monkeypatch):
+    def as_on_a_gpu(weight):
+        if len(weight) % 16:
+            raise RuntimeError("both dimensions must be multiples of 16")
+        return weight
+
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", as_on_a_gpu)
+    layers = torch.nn.Conv1d(16, 8, 1), torch.nn.Linear(64, 64), torch.nn.Linear(64, 1000)
+    pruner = sparsity.Pruner(torch.nn.Sequential(*layers).to(DEVICE, torch.float16))
+    with forcing_reference():
+        pruner.prune()
+    with pytest.warns(UserWarning, match=r"2\.weight cannot be exported.*\n0\.weight cannot"):
+        assert list(pruner.export()) == ["1.weight"]
+
+
+def test_export_refuses_a_weight_that_has_grown_back():
+    pruner = sparsity.Pruner(layer := torch.nn.Linear(16, 16, device=DEVICE))
+    pruner.prune()
+    torch.nn.init.ones_(layer.weight)
+    with pytest.raises(RuntimeError, match="no longer 2:4"):
+        pruner.export()
 
 
 def test_export_names_the_weight_that_torch_refuses():

@@ -12,6 +12,7 @@ from rich.table import Table
 from torchweld._bench import runner, sizes
 from torchweld._bench.benchmark import OURS
 from torchweld._cli.output import console, fail, require_kernels, say
+from torchweld._core.files import replacing
 
 _JsonFile = Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")]
 _HEADINGS = {
@@ -78,7 +79,11 @@ def _run(
         except ModuleNotFoundError as error:
             problems.append(f"{name} needs {error.name}: pip install 'torchweld[peers]'")
         if json_file is not None and report["cases"]:
-            json_file.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+            try:
+                with replacing(json_file) as file:
+                    file.write(f"{json.dumps(report, indent=1)}\n".encode())
+            except OSError as error:
+                fail(f"cannot write {json_file}: {error.strerror}")
     if problems:
         fail("\nerror: ".join(problems))
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from torchweld._cli.output import fail, say
+from torchweld._core.files import replacing
 
 
 def chart(
@@ -22,7 +23,9 @@ def chart(
     if format not in FORMATS:
         fail(f"cannot write {picture}: its name must end in one of .{', .'.join(FORMATS)}")
     try:
-        picture.write_bytes(render(read_report(report), format))
+        drawing = render(read_report(report), format)
+        with replacing(picture) as file:
+            file.write(drawing)
     except (OSError, ValueError) as error:
         fail(error)
     say(f"Wrote {picture}.")

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from torchweld._cli import bench, chart, doctor, launch, profile, train, warm
+from torchweld import __version__
+from torchweld._cli import bench, chart, doctor, launch, predict, profile, train, warm
 
 app = typer.Typer(
     help="Fused GPU kernels for training in PyTorch.",
@@ -13,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(train.app, name="train")
+app.command()(predict.predict)
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command(context_settings={"allow_interspersed_args": False})(warm.warm)
@@ -22,6 +24,17 @@ app.command()(chart.chart)
 app.command()(doctor.doctor)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"torchweld {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _ignore_local_rank(local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0) -> None:
-    """Launchers pass it first. The recipes read LOCAL_RANK instead."""
+def _common_options(
+    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and stop.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Launchers pass `--local_rank` first. The recipes read LOCAL_RANK instead."""

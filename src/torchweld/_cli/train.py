@@ -1,30 +1,36 @@
 """`torchweld train`."""
 
+import contextlib
 import enum
 import functools
 import json
-import os
+import math
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, BinaryIO
 
 import torch
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from torchweld._cli.guards import check_output, one_line_errors
 from torchweld._cli.output import console, fail, say
 from torchweld._core.backend import use_kernels
+from torchweld._core.files import writing_to
 from torchweld._recipes import ranks
 from torchweld._recipes.bert import BertRecipe
+from torchweld._recipes.checkpoint import NAME
 from torchweld._recipes.dlrm import DlrmRecipe
-from torchweld._recipes.recipe import InputError, Recipe
+from torchweld._recipes.recipe import InputError, Options, Recipe
 from torchweld._recipes.sparse_lm import SparseLmRecipe
 from torchweld._recipes.training import Run
 
 app = typer.Typer(help="Train a model on torchweld's kernels.", no_args_is_help=True)
+_NOTABLE_WAIT = 0.05  # Of the time.
 
 
 class SizeName(enum.StrEnum):
@@ -38,12 +44,21 @@ class ModelName(enum.StrEnum):
     lstm = "lstm"
 
 
+class Counts(enum.StrEnum):
+    raw = "raw"
+    transformed = "transformed"
+
+
 _Text = Annotated[Path | None, typer.Option(help="A UTF-8 text file.", show_default="Python's manual")]
 _TextSteps = Annotated[int | None, typer.Option(min=1, show_default="300 for tiny, else 1000")]
 _Size = Annotated[SizeName | None, typer.Option(show_default="base on a GPU, else tiny")]
 _Baseline = Annotated[bool, typer.Option("--baseline", help="Also train the plain-torch twin.")]
 _Metrics = Annotated[Path | None, typer.Option(help="Write each step's loss here, as JSON lines.")]
 _Checkpoint = Annotated[Path | None, typer.Option(help="Save to this folder, and resume from it.")]
+_HeldOut = Annotated[Path | None, typer.Option(help="Evaluate on this.", show_default="a tenth of the data")]
+_Lr = Annotated[float | None, typer.Option(help="The peak learning rate.", show_default="by size")]
+_Batch = Annotated[int | None, typer.Option(min=1, max=2**24, help="Over all ranks.", show_default="by size")]
+_Warmup = Annotated[int | None, typer.Option(min=1, help="Steps up to the peak rate.", show_default="by size")]
 
 
 @app.command()
@@ -54,28 +69,35 @@ def bert(
     baseline: _Baseline = False,
     metrics: _Metrics = None,
     checkpoint: _Checkpoint = None,
+    held_out: _HeldOut = None,
+    lr: _Lr = None,
+    batch: _Batch = None,
+    warmup: _Warmup = None,
 ) -> None:
     """Train a masked language model on a text, with bytes as tokens."""
-    with ranks.joined() as device:
-        _run(lambda name: BertRecipe(data, name, device), device, data, size, steps, baseline, metrics, checkpoint)
+    _run(BertRecipe, Options(_size(size), data, held_out, lr, batch, warmup), steps, baseline, metrics, checkpoint)
 
 
 @app.command()
 def dlrm(
     data: Annotated[Path | None, typer.Option(help="A Criteo file or folder.", show_default="synthetic")] = None,
     size: _Size = None,
-    steps: Annotated[int | None, typer.Option(min=1, show_default="600 for tiny, else 2000")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, show_default="600 for tiny, else 10000")] = None,
     baseline: _Baseline = False,
     metrics: _Metrics = None,
     checkpoint: _Checkpoint = None,
     table_rows: Annotated[
-        int | None, typer.Option(min=1, help="The most rows of a table.", show_default="by size")
+        int | None, typer.Option(min=1, max=2**40, help="The most rows of a table.", show_default="by size")
     ] = None,
+    counts: Annotated[Counts, typer.Option(help="Raw counts get a logarithm, transformed ones none.")] = Counts.raw,
+    held_out: _HeldOut = None,
+    lr: _Lr = None,
+    batch: _Batch = None,
+    warmup: _Warmup = None,
 ) -> None:
     """Train NVIDIA's DLRM to predict clicks."""
-    with ranks.joined() as device:
-        make_recipe = functools.partial(DlrmRecipe, data, table_rows=table_rows, device=device)
-        _run(make_recipe, device, data, size, steps, baseline, metrics, checkpoint)
+    recipe = functools.partial(DlrmRecipe, table_rows=table_rows, counts_are_raw=counts == Counts.raw)
+    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup), steps, baseline, metrics, checkpoint)
 
 
 @app.command()
@@ -87,81 +109,91 @@ def sparse_lm(
     metrics: _Metrics = None,
     checkpoint: _Checkpoint = None,
     model: Annotated[ModelName, typer.Option(help="What is block-sparse.")] = ModelName.transformer,
+    held_out: _HeldOut = None,
+    lr: _Lr = None,
+    batch: _Batch = None,
+    warmup: _Warmup = None,
 ) -> None:
     """Train a block-sparse model to predict the next byte of a text."""
-    with ranks.joined() as device:
-        make_recipe = functools.partial(SparseLmRecipe, data, kind=model.value, device=device)
-        _run(make_recipe, device, data, size, steps, baseline, metrics, checkpoint)
+    recipe = functools.partial(SparseLmRecipe, kind=model.value)
+    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup), steps, baseline, metrics, checkpoint)
+
+
+def _size(chosen: SizeName | None) -> str:
+    return (chosen or (SizeName.base if torch.cuda.is_available() else SizeName.tiny)).value
 
 
 def _run(
-    make_recipe: Callable[[str], Recipe],
-    device: torch.device,
-    data: Path | None,
-    size: SizeName | None,
+    make_recipe: Callable[..., Recipe],
+    options: Options,
     steps: int | None,
     baseline: bool,
     metrics: Path | None,
     checkpoint: Path | None,
 ) -> None:
-    if ranks.rank():
-        console.quiet, metrics = True, None
-    size = size or (SizeName.base if device.type == "cuda" else SizeName.tiny)
+    with ranks.joined() as device, one_line_errors("try a smaller --size or --batch"):
+        if ranks.rank():
+            console.quiet, metrics = True, None
+        if options.lr is not None and not 0 < options.lr < math.inf:
+            raise InputError(f"--lr must be positive and finite, got {options.lr}")
+        if metrics:
+            check_output("--metrics", metrics, options.data, options.held_out, checkpoint and checkpoint / NAME)
+        where = _where(device)
+        run = Run(make_recipe(options, device=device), baseline, checkpoint)
+        steps = steps or run.recipe.steps
+        say(f"Training {run.recipe.title}. Running {where}.")
+        for line in (*run.recipe.notes, *run.cautions(steps)):
+            say(line)
+        if run.step:
+            say(f"Resuming after step {run.step}.")
+        _train(run, steps, metrics)
+        _summarize(run)
+
+
+def _where(device: torch.device) -> str:
     try:
         path = "torchweld's kernels" if use_kernels(torch.empty(0, device=device)) else "the reference path"
     except (ValueError, RuntimeError) as error:
         fail(error)
-    try:
-        recipe = make_recipe(size.value)
-        if data and metrics and metrics.exists() and _is_data(metrics, data):
-            raise InputError(f"--metrics would overwrite the data in {metrics}")
-        run = Run(recipe, baseline, checkpoint)
-        place = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU (no GPU found)"
-        together = f", in {ranks.count()} ranks" if ranks.count() > 1 else ""
-        say(f"Training {recipe.title}. Running {path} on {place}{together}.")
-        if run.step:
-            say(f"Resuming after step {run.step}.")
-        with open(metrics or os.devnull, "w", encoding="utf-8") as log:
-            _train(run, steps or recipe.steps, log)
-    except InputError as error:
-        fail(error)
-    except OSError as error:
-        fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
-    except torch.OutOfMemoryError:
-        fail(f"the {size} model does not fit in the GPU's free memory; try a smaller --size")
-    _summarize(run)
+    place = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU (no GPU found)"
+    return f"{path} on {place}" + (f", in {ranks.count()} ranks" if ranks.count() > 1 else "")
 
 
-def _is_data(file: Path, data: Path) -> bool:
-    """Anything in a folder of data may be part of it, except an earlier run's metrics."""
-    folder = data.parent if data.suffix in (".yaml", ".yml") else data
-    return file.samefile(data) or (file.resolve().is_relative_to(folder.resolve()) and file.suffix != ".jsonl")
-
-
-def _log_steps(run: Run, steps: range, log: TextIO) -> None:
+def _log_steps(run: Run, steps: range, log: BinaryIO | None) -> None:
+    if log is None:
+        return
     keys = {"torchweld": "loss", "baseline": "baseline_loss"}
-    for step in steps:
-        losses = {keys[name]: track.losses[step - 1] for name, track in run.tracks.items()}
-        print(json.dumps({"step": step, **losses}), file=log)
-    log.flush()
+    records = (
+        {"step": step, **{keys[name]: track.losses[step - 1] for name, track in run.tracks.items()}} for step in steps
+    )
+    with writing_to(Path(log.name)):
+        lines = "".join(f"{json.dumps(record)}\n" for record in records).encode()
+        while lines:  # Unbuffered, so that a full disk fails here, and not again on closing.
+            lines = lines[log.write(lines) :]
 
 
-def _train(run: Run, steps: int, log: TextIO) -> None:
-    _log_steps(run, range(1, run.step + 1), log)
-    ours = run.tracks["torchweld"]
+def _train(run: Run, steps: int, metrics: Path | None) -> None:
+    ours, first, start = run.tracks["torchweld"], run.step, time.perf_counter()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-    with Progress(*columns, console=console) as progress:
+    with (
+        metrics.open("wb", buffering=0) if metrics else contextlib.nullcontext() as log,
+        Progress(*columns, console=console) as progress,
+    ):
+        _log_steps(run, range(1, run.step + 1), log)
         task = progress.add_task("", total=max(steps, run.step), completed=run.step)
         for stretch in run.train(steps):
             _log_steps(run, stretch, log)
             status = f"loss {statistics.fmean(ours.losses[-10:]):.3f}  {ours.units_per_second:,.0f} {run.recipe.unit}/s"
             progress.update(task, completed=run.step, description=status)
+    if run.step > first and len(run.tracks) == 1:
+        seconds = time.perf_counter() - start
+        speed = f"{(run.step - first) * run.recipe.units_per_step / seconds:,.0f} {run.recipe.unit}/s"
+        say(f"{run.step - first:,} steps took {seconds:.1f} s with the first steps and any saving: {speed}")
 
 
 def _summarize(run: Run) -> None:
     on_gpu = run.device.type == "cuda"
-    batches = run.recipe.held_out()
-    held_out = {name: track.learner.evaluate(batches) for name, track in run.tracks.items()}
+    held_out = {name: track.learner.evaluate(run.recipe.held_out()) for name, track in run.tracks.items()}
     headings = [f"held-out {figure}" for figure in held_out["torchweld"]] + [f"{run.recipe.unit}/s"]
     table = Table("", "first loss", "last loss", *headings, *["peak memory"] * on_gpu, box=None)
     for name, track in run.tracks.items():
@@ -172,19 +204,22 @@ def _summarize(run: Run) -> None:
         ]
         table.add_row(name, *figures, *[f"{track.peak_gpu_bytes / 2**30:.2f} GiB"] * on_gpu)
     console.print(table)
-    if run.data_seconds > 1:
-        say(f"the speeds leave out {run.data_seconds:.0f} s of waiting for data")
+    ours = run.tracks["torchweld"]
+    if ours.timed_units and (wait := 1 - ours.units_per_second / ours.units_per_step_second) > _NOTABLE_WAIT:
+        speed = f"{ours.units_per_step_second:,.0f} {run.recipe.unit}/s"
+        say(f"{wait:.0%} of that time was spent waiting for data; our steps alone ran at {speed}")
     if not on_gpu and sys.platform != "win32":
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         say(f"peak memory of this process: {peak / 2**30:.2f} GiB")
-    speeds = [track.units_per_second for track in run.tracks.values()]
+    speeds = [track.units_per_step_second for track in run.tracks.values()]
     if len(speeds) < 2 or not all(speeds):
         return
     if run.uncaptured is None:
         say(f"speed-up over plain torch: {speeds[0] / speeds[1]:.2f}x")
         return
     if run.uncaptured.timed_units:
-        say(f"speed-up over plain torch, neither in a CUDA graph: {run.uncaptured.units_per_second / speeds[1]:.2f}x")
+        ratio = run.uncaptured.units_per_step_second / speeds[1]
+        say(f"speed-up over plain torch, neither in a CUDA graph: {ratio:.2f}x")
     say(f"speed-up with ours in a CUDA graph, as in the table, and plain torch in none: {speeds[0] / speeds[1]:.2f}x")

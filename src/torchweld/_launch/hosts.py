@@ -8,7 +8,10 @@ from torchweld._core.files import read_text
 Hosts = dict[str, list[int]]  # Each host's slots, in the order of the ranks.
 
 MOST_SLOTS, _MOST_MIB = 1024, 4
-_HOST_LINE = re.compile(r"([\w\[][\w.:@%\[\]-]*)\s+slots\s*=\s*([0-9]{1,9})")
+# DeepSpeed ignores what follows the slots, such as MPI's `max_slots=8`. More digits or slots there are a mistake.
+_HOST_LINE = re.compile(
+    r"([\w\[][\w.:@%\[\]-]*)\s+slots\s*=\s*([0-9]{1,9})(?:[\s,;]+(?![\d\s,;]|(?:.*\s)?slots\s*=).*)?"
+)
 _VARIABLE_LINE = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)")
 
 

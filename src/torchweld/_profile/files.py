@@ -1,6 +1,8 @@
 """The CSV file and the Chrome trace."""
 
 import calendar
+import codecs
+import contextlib
 import csv
 import gzip
 import os
@@ -11,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torchweld._core.files import replacing
 from torchweld._profile.report import Row
 
 _MONTHS = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:]])
@@ -48,15 +51,16 @@ def _cell(value: Any) -> Any:
 
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    with replacing(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8-sig")(file), quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(Row._fields)
         writer.writerows(map(_cell, row) for row in rows)
 
 
 def write_trace(results: Any, path: Path) -> None:
     """By way of a copy, because torch only logs a failure to write."""
-    with tempfile.TemporaryDirectory() as folder:
+    with replacing(path) as file, tempfile.TemporaryDirectory() as folder:
         results.save(plain := os.path.join(folder, "trace.json"))
-        with open(plain, "rb") as source, gzip.open(path, "wb") if path.suffix == ".gz" else path.open("wb") as target:
+        packing = gzip.GzipFile(path.name, "wb", fileobj=file) if path.suffix == ".gz" else contextlib.nullcontext(file)
+        with open(plain, "rb") as source, packing as target:
             shutil.copyfileobj(source, target)

@@ -1,8 +1,7 @@
 """A pre-norm BERT over bytes, built from our modules or from torch's. The two have the same state dict."""
 
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from torchweld import nn, optim
 from torchweld._recipes import ranks
-from torchweld._recipes.recipe import Learner, replayed
-from torchweld._recipes.text import VOCABULARY, Batch, load_corpus, sample_batch
+from torchweld._recipes.recipe import Learner, Options, replayed
+from torchweld._recipes.text import MASK_TOKEN, VOCABULARY, Batch, load_corpus, sample_batch
 
 
 class Size(NamedTuple):
@@ -23,6 +22,7 @@ class Size(NamedTuple):
     dropout: float
     peak_lr: float
     steps: int
+    warmup_steps: int = 100
 
 
 SIZES = {
@@ -30,13 +30,13 @@ SIZES = {
     "base": Size(layers=12, width=768, heads=12, batch=128, length=128, dropout=0.1, peak_lr=4e-4, steps=1000),
     "large": Size(layers=24, width=1024, heads=16, batch=128, length=128, dropout=0.1, peak_lr=2e-4, steps=1000),
 }
-_WARMUP_STEPS = 100
+MASK_MARK = "[MASK]"
 _HELD_OUT_BATCHES = 16
 
 
 def learning_rate(size: Size, step: int) -> float:
     """It does not depend on the run's length, so a finished run can be continued."""
-    return size.peak_lr * min(step / _WARMUP_STEPS, (_WARMUP_STEPS / step) ** 0.25)
+    return size.peak_lr * min(step / size.warmup_steps, (size.warmup_steps / step) ** 0.25)
 
 
 def _waves(length: int, width: int) -> Tensor:
@@ -63,14 +63,19 @@ class Bert(torch.nn.Module):
         self.head = torch.nn.Linear(size.width, VOCABULARY)
         self.loss = library.CrossEntropyLoss()
 
-    def forward(self, batch: Batch) -> Tensor:
-        hidden = self.embedding(batch.tokens) + self.position
+    def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        hidden = self.embedding(tokens) + self.position
         for layer in self.layers:
             hidden = layer(hidden)
-        return self.loss(self.head(self.norm(hidden.flatten(0, 1).index_select(0, batch.positions))), batch.labels)
+        return self.head(self.norm(hidden.flatten(0, 1).index_select(0, positions)))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss(self.logits(batch.tokens, batch.positions), batch.labels)
 
 
 class BertLearner(Learner):
+    model: Bert
+
     def __init__(self, size: Size, fused: bool, device: torch.device) -> None:
         torch.manual_seed(0)
         self.size, self.fused, self.device = size, fused, device
@@ -104,22 +109,39 @@ class BertLearner(Learner):
         return loss.detach()
 
     @torch.no_grad()
-    def evaluate(self, batches: list[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self.model.eval()
         loss = torch.stack([self._loss(self.model, batch) for batch in batches]).mean().item()
         self.model.train()
         return {"loss": loss}
 
+    @torch.no_grad()
+    def predict(self, lines: Iterable[str]) -> Iterator[str]:
+        """Each line with its most likely byte in the place of every mark."""
+        length = self.size.length
+        around = torch.arange(length, device=self.device) - length // 2
+        for line in lines:
+            tokens = [token for part in line.split(MASK_MARK) for token in (*part.encode(), MASK_TOKEN)]
+            text = torch.tensor([*tokens[:-1], ord("\n")], device=self.device)
+            filled, masks = text.clone(), (text == MASK_TOKEN).nonzero()
+            # Each mask is the middle of a window. A short line repeats to fill it, as a short text does in training.
+            for places in masks.split(self.size.batch) if len(masks) else ():
+                middles = torch.arange(len(places), device=self.device) * length + length // 2
+                logits = self.model.logits(text[(places + around) % len(text)], middles)
+                filled[places[:, 0]] = logits[:, :MASK_TOKEN].argmax(1)
+            yield bytes(filled[:-1].tolist()).decode(errors="replace")
+
 
 class BertRecipe:
-    unit = "tokens"
+    unit, last_learning_step = "tokens", None
 
-    def __init__(self, data: Path | None, size: str, device: torch.device) -> None:
-        self.corpus, self.size, self.device = load_corpus(data, device), SIZES[size], device
-        self.title = f"BERT-{size} on {len(self.corpus.train):,} bytes of text"
-        self.settings: dict[str, Any] = {"recipe": "bert", "--data": self.corpus.digest, "--size": size}
-        self.steps, self.batch = self.size.steps, self.size.batch
-        self.units_per_step = self.size.batch * self.size.length
+    def __init__(self, options: Options, device: torch.device) -> None:
+        self.corpus, self.device = load_corpus(options.data, options.held_out, device), device
+        self.size: Size = options.resized(default := SIZES[options.size])
+        self.title, self.notes = f"BERT-{options.size} on {len(self.corpus.train):,} bytes of text", self.corpus.notes
+        self.settings: dict[str, Any] = {"recipe": "bert", "--data": self.corpus.digest, **options.settings(default)}
+        self.steps, self.warmup_steps, self.batch = self.size.steps, self.size.warmup_steps, self.size.batch
+        self.units_per_step, self.units_per_pass = self.size.batch * self.size.length, len(self.corpus.train)
 
     def learner(self, fused: bool) -> Learner:
         return BertLearner(self.size, fused, self.device)

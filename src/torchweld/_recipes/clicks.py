@@ -21,14 +21,36 @@ class Clicks(NamedTuple):
     def take(self, rows: slice | Tensor) -> "Clicks":
         return Clicks(*(column[rows] for column in self))
 
+    def to(self, device: torch.device) -> "Clicks":
+        return Clicks(*(column.to(device) for column in self))
 
-class ClickSource(Protocol):
-    description: str
-    held_out: Clicks
+
+class ClickRows(Protocol):
+    """Rows to evaluate or to predict."""
+
+    numbers: int  # Of a row.
+    notes: list[str]  # For the user.
 
     @property
     def cardinalities(self) -> Sequence[int | None]:
         """None where ids are hashes."""
+
+    def parts(self) -> Iterator[Clicks]:
+        """All of them once, in order."""
+
+
+class ClickSource(ClickRows, Protocol):
+    """Rows to train on. Its `parts` are those that it holds out."""
+
+    description: str
+
+    @property
+    def rows(self) -> int | None:
+        """In one pass of training, perhaps as an estimate. None if it has no end."""
+
+    @property
+    def digest(self) -> str | None:
+        """Tells it from other data."""
 
     def batches(self, size: int, skipped: int, device: torch.device) -> Iterator[Clicks]:
         """Training batches without end, after the first `skipped`."""
@@ -43,6 +65,7 @@ def digest(clicks: Clicks) -> str:
 
 
 def rebatched(parts: Iterable[Clicks], size: int) -> Iterator[Clicks]:
+    """If the parts end, the last batch may be short."""
     waiting: list[Clicks] = []
     count = 0
     for part in parts:
@@ -53,6 +76,8 @@ def rebatched(parts: Iterable[Clicks], size: int) -> Iterator[Clicks]:
             whole = len(rows.labels) - count
             yield from (rows.take(slice(start, start + size)) for start in range(0, whole, size))
             waiting = [rows.take(slice(whole, None))]
+    if count:
+        yield joined(waiting)
 
 
 def prefetched(batches: Iterator[Clicks], device: torch.device) -> Iterator[Clicks]:
@@ -85,10 +110,14 @@ class SyntheticClicks:
     """Criteo's shape, with skewed ids. A click depends on two numbers, on some ids alone, and on one pair of ids."""
 
     description = "synthetic clicks with a planted signal (no --data was given)"
+    numbers, rows, digest = 13, None, None
 
     def __init__(self, rows: int, held_out: int) -> None:
         self.cardinalities = [min(4**table * 4, rows) for table in range(26)]
-        self.held_out = self._make(held_out, 0, torch.device("cpu"))
+        self._held_out, self.notes = held_out, list[str]()
+
+    def parts(self) -> Iterator[Clicks]:
+        yield self._make(self._held_out, 0, torch.device("cpu"))
 
     def _make(self, count: int, seed: int, device: torch.device) -> Clicks:
         uniform = torch.rand(count, 13 + 26 + 1, generator=torch.Generator(device).manual_seed(seed), device=device)

@@ -1,8 +1,6 @@
 """NVIDIA's DLRM, built from our modules or from torch's. The two have the same state dict."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld import distributed, functional, nn, optim
-from torchweld._recipes import ranks
-from torchweld._recipes.clicks import Clicks, ClickSource, SyntheticClicks, digest
-from torchweld._recipes.recipe import InputError, Learner, replayed
+from torchweld._recipes import click_sources, ranks
+from torchweld._recipes.clicks import ClickRows, Clicks, ClickSource, SyntheticClicks, rebatched
+from torchweld._recipes.recipe import InputError, Learner, Options, replayed
 
 
 class Size(NamedTuple):
@@ -26,12 +24,13 @@ class Size(NamedTuple):
     held_out: int
 
 
-_NVIDIA = Size(100_000, (512, 256, 128), (1024, 1024, 512, 256), 65536, 24.0, 8000, 2000, 2**18)
+_NVIDIA = Size(100_000, (512, 256, 128), (1024, 1024, 512, 256), 65536, 24.0, 8000, 10_000, 2**18)
 SIZES = {
     "tiny": Size(1000, (32, 16), (64, 32), batch=512, peak_lr=0.5, warmup_steps=20, steps=600, held_out=2**13),
     "base": _NVIDIA,
     "large": _NVIDIA._replace(table_rows=1_000_000),
 }
+_FEWEST_EVALUATED = 4096  # At a time, however small the training batch is.
 _DECAY_START, _DECAY_END = 48_000, 72_000
 
 
@@ -157,48 +156,60 @@ class DlrmLearner(Learner):
         return loss.detach()
 
     @torch.no_grad()
-    def evaluate(self, batches: list[Clicks]) -> dict[str, float]:
-        logits, labels = torch.cat(list(map(self._logits, batches))), torch.cat([batch.labels for batch in batches])
+    def predict(self, batch: Clicks) -> Tensor:
+        return self._logits(batch).sigmoid()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Clicks]) -> dict[str, float]:
+        pairs = [(self._logits(batch), batch.labels) for batch in batches]
+        logits, labels = map(torch.cat, zip(*pairs, strict=True))
         return {
             "loss": F.binary_cross_entropy_with_logits(logits, labels).item(),
             "AUC": area_under_curve(logits, labels),
         }
 
 
-def _open(data: Path | None, size: Size) -> ClickSource:
-    if data is None:
-        return SyntheticClicks(size.table_rows, size.held_out)
-    try:
-        from torchweld._recipes.criteo import CriteoClicks
-        from torchweld._recipes.split_binary import SplitBinaryClicks
-    except ModuleNotFoundError as error:
-        raise InputError(f"reading --data needs {error.name}. Run: pip install pyarrow pyyaml") from None
-    spec = data if data.suffix in (".yaml", ".yml") else data / "feature_spec.yaml"
-    return SplitBinaryClicks(spec, size.held_out) if spec.is_file() else CriteoClicks(data, size.held_out)
+def table_sizes(size: Size, source: ClickRows) -> list[int]:
+    return [min(rows or size.table_rows, size.table_rows) for rows in source.cardinalities]
 
 
 class DlrmRecipe:
-    unit = "samples"
+    unit, last_learning_step = "samples", _DECAY_END
 
-    def __init__(self, data: Path | None, size: str, table_rows: int | None, device: torch.device) -> None:
-        self.size, self.device = SIZES[size]._replace(table_rows=table_rows or SIZES[size].table_rows), device
-        self.source = _open(data, self.size)
-        self.tables = [min(rows or self.size.table_rows, self.size.table_rows) for rows in self.source.cardinalities]
-        self.title = f"DLRM-{size} on {self.source.description}"
-        self.settings: dict[str, Any] = {"recipe": "dlrm", "--size": size, "--table-rows": self.size.table_rows}
-        self.settings["--data"] = data and digest(self.source.held_out)
-        self.steps, self.batch, self.units_per_step = self.size.steps, self.size.batch, self.size.batch
+    def __init__(self, options: Options, table_rows: int | None, counts_are_raw: bool, device: torch.device) -> None:
+        default, self.device = SIZES[options.size], device
+        self.size: Size = options.resized(default)._replace(table_rows=table_rows or default.table_rows)
+        self.source: ClickSource
+        if options.data is not None:
+            self.source = click_sources.open_source(
+                options.data, default.held_out, counts_are_raw, not options.held_out
+            )
+        elif options.held_out is None:
+            self.source = SyntheticClicks(self.size.table_rows, default.held_out)
+        else:
+            raise InputError("--held-out needs --data: a model of synthetic clicks says nothing about a file")
+        self._held_out: ClickRows = self.source
+        self.notes = self.source.notes
+        if options.held_out is not None:
+            self._held_out = rows = click_sources.open_rows(options.held_out, counts_are_raw, needs_labels=True)
+            if (rows.numbers, list(rows.cardinalities)) != (self.source.numbers, list(self.source.cardinalities)):
+                raise InputError(f"{options.held_out} has other features than {options.data}")
+            self.notes = [*self.notes, f"Holding out {options.held_out}.", *rows.notes]
+        self.title = f"DLRM-{options.size} on {self.source.description}"
+        self.settings: dict[str, Any] = {"recipe": "dlrm", "--data": self.source.digest, **options.settings(default)}
+        self.settings |= {"--table-rows": self.size.table_rows, "--counts": None if counts_are_raw else "transformed"}
+        self.steps, self.warmup_steps, self.batch = self.size.steps, self.size.warmup_steps, self.size.batch
+        self.units_per_step, self.units_per_pass = self.size.batch, self.source.rows
 
     def learner(self, fused: bool) -> Learner:
         if not fused and ranks.count() > 1:
             raise InputError("--baseline runs on one rank only: plain torch cannot shard the tables")
-        return DlrmLearner(
-            self.size, self.source.held_out.numbers.shape[1], self.tables, fused, self.device, replay=fused
-        )
+        tables = table_sizes(self.size, self.source)
+        return DlrmLearner(self.size, self.source.numbers, tables, fused, self.device, replay=fused)
 
     def batches(self, first_step: int) -> Iterator[Clicks]:
         return self.source.batches(self.size.batch, first_step - 1, self.device)
 
-    def held_out(self) -> list[Clicks]:
-        columns = (column.to(self.device).split(self.size.batch) for column in self.source.held_out)
-        return list(itertools.starmap(Clicks, zip(*columns, strict=True)))
+    def held_out(self) -> Iterator[Clicks]:
+        batches = rebatched(self._held_out.parts(), max(self.size.batch, _FEWEST_EVALUATED))
+        return (batch.to(self.device) for batch in batches)

@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import errno
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +19,36 @@ _REPLAYING = contextvars.ContextVar("replaying", default=True)
 
 class InputError(Exception):
     """Something that the user gave cannot be used. The message is one line that says why."""
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """Torch reports it as a plain `RuntimeError`."""
+    signs = "DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory"
+    by_type = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return by_type or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+
+
+class Options(NamedTuple):
+    """What the user chose, of the things that every recipe takes. None is the default."""
+
+    size: str
+    data: Path | None = None
+    held_out: Path | None = None
+    lr: float | None = None
+    batch: int | None = None
+    warmup: int | None = None
+
+    def resized(self, size: Any) -> Any:
+        chosen = {"peak_lr": self.lr, "batch": self.batch, "warmup_steps": self.warmup}
+        return size._replace(**{field: value for field, value in chosen.items() if value is not None})
+
+    def settings(self, size: Any) -> dict[str, Any]:
+        """A default is None, as it is in a checkpoint from before the option."""
+        pairs = {"--lr": (self.lr, size.peak_lr), "--batch": (self.batch, size.batch)}
+        pairs["--warmup"] = self.warmup, size.warmup_steps
+        changed = {option: None if value == default else value for option, (value, default) in pairs.items()}
+        # Without a held-out file, part of the data is kept from training.
+        return {"--size": self.size, **changed, "--held-out": self.held_out and "a file"}
 
 
 def can_replay(device: torch.device) -> bool:
@@ -49,7 +81,7 @@ class Learner:
         """Takes the whole batch, and returns the weighed loss of this rank's part."""
         raise NotImplementedError
 
-    def evaluate(self, batches: list[Any]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Each figure by name."""
         raise NotImplementedError
 
@@ -60,7 +92,8 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         for trainer, saved in zip(self.trainers, state["trainers"], strict=True):
-            trainer.load_state_dict(saved)
+            if saved:  # A run on the CPU scales no loss, and a GPU may continue it.
+                trainer.load_state_dict(saved)
 
     def resident_bytes(self) -> int:
         states = [list(getattr(trainer, "state", {}).values()) for trainer in self.trainers]
@@ -74,7 +107,11 @@ class Recipe(Protocol):
     unit: str  # What the speed counts.
     batch: int  # Samples a step, over all ranks.
     units_per_step: int
+    units_per_pass: int | None  # How many the training data holds, if it ends.
     steps: int  # By default.
+    warmup_steps: int
+    last_learning_step: int | None  # Where the schedule's rate reaches zero, if it does.
+    notes: list[str]  # For the user, about the data.
     settings: dict[str, Any]  # By option, what a resumed run must share.
     device: torch.device
 
@@ -83,4 +120,4 @@ class Recipe(Protocol):
     def batches(self, first_step: int) -> Iterator[Any]:
         """Without end, and the same for a step whichever step they start at."""
 
-    def held_out(self) -> list[Any]: ...
+    def held_out(self) -> Iterable[Any]: ...

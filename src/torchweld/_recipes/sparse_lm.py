@@ -4,8 +4,7 @@ The twin computes the same with torch's dense layers under masks, so the two hav
 """
 
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from torchweld import blocksparse, functional, nn, optim
 from torchweld._ops.blocksparse.matmul.reference import to_dense
 from torchweld._recipes import ranks
-from torchweld._recipes.recipe import Learner, replayed
+from torchweld._recipes.recipe import Learner, Options, replayed
 from torchweld._recipes.text import load_corpus
 
 
@@ -27,6 +26,7 @@ class Size(NamedTuple):
     block: int
     reach: int  # In blocks: the stride of the transformer's attention, or an LSTM block's neighbours on each side.
     peak_lr: float
+    warmup_steps: int = 50
 
 
 SIZES = {
@@ -41,7 +41,7 @@ SIZES = {
         "large": Size(layers=1, width=8192, batch=128, length=128, block=32, reach=6, peak_lr=1e-3),
     },
 }
-_BYTES, _HEAD_SIZE, _LSTM_INPUTS, _WARMUP_STEPS, _HELD_OUT_BATCHES = 256, 64, 64, 50, 16
+_BYTES, _HEAD_SIZE, _LSTM_INPUTS, _HELD_OUT_BATCHES, _LONGEST_PREDICTION = 256, 64, 64, 16, 64
 
 
 class _Block(torch.nn.Module):
@@ -132,7 +132,9 @@ class _LanguageModel(torch.nn.Module):
             return self.loss(self.head(self.body(windows[:, :-1])).flatten(0, 1), windows[:, 1:].flatten())
 
 
-class _Learner(Learner):
+class SparseLmLearner(Learner):
+    model: _LanguageModel
+
     def __init__(self, kind: str, size: Size, fused: bool, device: torch.device) -> None:
         torch.manual_seed(0)
         self.size, self.fused, self.model = size, fused, _LanguageModel(kind, size, fused).to(device)
@@ -141,7 +143,7 @@ class _Learner(Learner):
         self._learn = replayed(self._learn_from, device) if fused else self._learn_from
 
     def train_step(self, batch: Tensor, step: int) -> Tensor:
-        share = min(step / _WARMUP_STEPS, (_WARMUP_STEPS / step) ** 0.25)
+        share = min(step / self.size.warmup_steps, (self.size.warmup_steps / step) ** 0.25)
         self.trainers[0].param_groups[0]["lr"] = self.size.peak_lr * share
         return self._learn(batch)
 
@@ -156,28 +158,45 @@ class _Learner(Learner):
         return loss.detach()
 
     @torch.no_grad()
-    def evaluate(self, batches: list[Tensor]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Tensor]) -> dict[str, float]:
         return {"loss": torch.stack(list(map(self.model, batches))).mean().item()}
+
+    @torch.no_grad()
+    def predict(self, lines: Sequence[str]) -> Iterator[str]:
+        """How each line most likely goes on, byte by byte, up to its end."""
+        length, device = self.size.length, self.model.head.weight.device
+        for first in range(0, len(lines), self.size.batch):
+            texts = [bytearray(f"\n{line}".encode()[-length:]) for line in lines[first : first + self.size.batch]]
+            starts, unfinished = list(map(len, texts)), texts
+            for _ in range(_LONGEST_PREDICTION):
+                # The model is causal, so the padding after a text changes nothing.
+                tokens = torch.tensor([list(text[-length:].ljust(length)) for text in unfinished], device=device)
+                lasts = [min(len(text), length) - 1 for text in unfinished]
+                hidden = self.model.body(tokens)[list(range(len(lasts))), lasts]
+                for text, byte in zip(unfinished, self.model.head(hidden).argmax(1).tolist(), strict=True):
+                    text.append(byte)
+                if not (unfinished := [text for text in unfinished if not text.endswith(b"\n")]):
+                    break
+            for text, start in zip(texts, starts, strict=True):
+                yield text[start:].removesuffix(b"\n").decode(errors="replace")
 
 
 class SparseLmRecipe:
-    unit = "tokens"
+    unit, last_learning_step = "tokens", None
 
-    def __init__(self, data: Path | None, size: str, kind: str, device: torch.device) -> None:
-        self.corpus, self.kind, self.size, self.device = load_corpus(data, device), kind, SIZES[kind][size], device
+    def __init__(self, options: Options, kind: str, device: torch.device) -> None:
+        self.corpus, self.kind, self.device = load_corpus(options.data, options.held_out, device), kind, device
+        self.size: Size = options.resized(default := SIZES[kind][options.size])
         name = "sparse transformer" if kind == "transformer" else "small-world LSTM"
-        self.title = f"a {size} {name} on {len(self.corpus.train):,} bytes of text"
-        self.settings: dict[str, Any] = {
-            "recipe": "sparse-lm",
-            "--data": self.corpus.digest,
-            "--size": size,
-            "--model": kind,
-        }
-        self.steps, self.batch = 300 if size == "tiny" else 1000, self.size.batch
-        self.units_per_step = self.size.batch * self.size.length
+        self.title = f"a {options.size} {name} on {len(self.corpus.train):,} bytes of text"
+        self.settings: dict[str, Any] = {"recipe": "sparse-lm", "--data": self.corpus.digest, "--model": kind}
+        self.settings |= options.settings(default)
+        self.steps, self.warmup_steps = 300 if options.size == "tiny" else 1000, self.size.warmup_steps
+        self.batch, self.notes = self.size.batch, self.corpus.notes
+        self.units_per_step, self.units_per_pass = self.size.batch * self.size.length, len(self.corpus.train)
 
     def learner(self, fused: bool) -> Learner:
-        return _Learner(self.kind, self.size, fused, self.device)
+        return SparseLmLearner(self.kind, self.size, fused, self.device)
 
     def _windows(self, text: Tensor, seed: int) -> Tensor:
         starts = torch.randint(len(text), (self.batch, 1), generator=torch.Generator().manual_seed(seed))

@@ -1,5 +1,6 @@
 """NVIDIA's split binary click logs: arrays with no header, which `feature_spec.yaml` describes."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 import yaml
 
-from torchweld._recipes.clicks import Clicks, prefetched, rebatched
+from torchweld._recipes.clicks import Clicks, digest, prefetched, rebatched
 from torchweld._recipes.recipe import InputError
+
+_PART_ROWS = 2**16
 
 
 class _File(NamedTuple):
@@ -69,23 +72,46 @@ class _Split:
         )
 
 
-class SplitBinaryClicks:
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    except KeyError as error:
+        raise InputError(f"{path} lacks the entry {error}") from None
+    except (yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is not a feature spec: {' '.join(str(error).split())}") from None
+
+
+class SplitBinaryRows:
+    """The rows of the `test` files."""
+
+    def __init__(self, path: Path) -> None:
+        with _naming(path):
+            self._spec = spec = yaml.safe_load(path.read_bytes())
+            self._test = _Split(spec, "test", path.parent)
+            features = [spec["feature_spec"][name] for name in spec["channel_spec"]["categorical"]]
+            self.cardinalities = [int(feature["cardinality"]) for feature in features]
+            self.numbers = self._test.read(0, 1).numbers.shape[1]
+        self.notes = [f"Reading the test files of {path}."]
+
+    def parts(self) -> Iterator[Clicks]:
+        return (self._test.read(start, _PART_ROWS) for start in range(0, self._test.rows, _PART_ROWS))
+
+
+class SplitBinaryClicks(SplitBinaryRows):
     """It trains on the `train` files, and holds out the start of the `test` files."""
 
     def __init__(self, path: Path, held_out: int) -> None:
-        try:
-            spec = yaml.safe_load(path.read_bytes())
-            self._train, test = (_Split(spec, name, path.parent) for name in ("train", "test"))
-            features = [spec["feature_spec"][name] for name in spec["channel_spec"]["categorical"]]
-            self.cardinalities = [int(feature["cardinality"]) for feature in features]
-            self.held_out = test.read(0, held_out)
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        except KeyError as error:
-            raise InputError(f"{path} lacks the entry {error}") from None
-        except (yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{path} is not a feature spec: {' '.join(str(error).split())}") from None
-        self.description = f"{self._train.rows:,} clicks from {path}"
+        super().__init__(path)
+        with _naming(path):
+            self._train, self._held_out = _Split(self._spec, "train", path.parent), self._test.read(0, held_out)
+        self.rows, self.digest = self._train.rows, digest(self._held_out)
+        self.description, self.notes = f"{self.rows:,} clicks from {path}", [f"Reading the train files of {path}."]
+
+    def parts(self) -> Iterator[Clicks]:
+        return iter([self._held_out])
 
     def _parts(self, start: int, size: int) -> Iterator[Clicks]:
         while True:

@@ -30,23 +30,33 @@ class Corpus(NamedTuple):
     train: Tensor
     held_out: Tensor
     digest: str
+    notes: list[str]
 
 
-def load_corpus(path: Path | None, device: torch.device) -> Corpus:
-    """The file, or Python's own manual. The last tenth is held out."""
+def _bytes_of(text: str, source: object) -> bytearray:
+    data = bytearray(text.strip().encode())
+    if len(data) < FEWEST_BYTES:
+        problem = f"has only {len(data)} bytes of text" if data else "is empty"
+        raise InputError(f"{source} {problem}; training needs at least {FEWEST_BYTES} bytes")
+    return data
+
+
+def load_corpus(path: Path | None, held_out: Path | None, device: torch.device) -> Corpus:
+    """The file, or Python's own manual. Without a file to hold out, its last tenth is."""
     if path is None:
         from pydoc_data.topics import topics
 
         text = "\n".join(topics.values())
     else:
         text = read_text(path, MOST_MIB, InputError)
-    data = bytearray(text.strip().encode())
-    if len(data) < FEWEST_BYTES:
-        problem = f"has only {len(data)} bytes of text" if data else "is empty"
-        raise InputError(f"{path} {problem}; training needs at least {FEWEST_BYTES} bytes")
-    tokens = torch.frombuffer(data, dtype=torch.uint8).to(device)
-    split = len(tokens) * 9 // 10
-    return Corpus(tokens[:split], tokens[split:], hashlib.sha256(data).hexdigest())
+    data = _bytes_of(text, path)
+    tokens, digest = torch.frombuffer(data, dtype=torch.uint8).to(device), hashlib.sha256(data).hexdigest()
+    if held_out is None:
+        split = len(tokens) * 9 // 10
+        return Corpus(tokens[:split], tokens[split:], digest, [f"Reading {path}."] if path else [])
+    other = _bytes_of(read_text(held_out, MOST_MIB, InputError), held_out)
+    notes = [f"Reading {path or 'the Python manual'}, and holding out {held_out}."]
+    return Corpus(tokens, torch.frombuffer(other, dtype=torch.uint8).to(device), digest, notes)
 
 
 def sample_batch(text: Tensor, batch: int, length: int, seed: int) -> Batch:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torchweld._recipes import checkpoint, ranks
 from torchweld._recipes.recipe import InputError, Learner, Recipe, can_replay, replaying
 
+_MANY_PASSES = 3
 _STEPS_BETWEEN_SYNCS = 10
 _WARM_UP_STEPS = 2  # They compile kernels, so they are left out of the speed.
 _TRAINING_PER_SAVING = 20  # A checkpoint is written whenever that keeps saving to this fraction of the time.
@@ -25,20 +27,26 @@ class Track:
     losses: list[float] = dataclasses.field(default_factory=list)
     timed_units: int = 0
     timed_seconds: float = 0.0
+    data_seconds: float = 0.0  # Waited for the timed steps' batches.
     peak_gpu_bytes: int = 0
 
     @property
     def units_per_second(self) -> float:
+        """What the user gets, the wait for data included."""
+        return self.timed_units / (self.timed_seconds + self.data_seconds) if self.timed_seconds else 0.0
+
+    @property
+    def units_per_step_second(self) -> float:
         return self.timed_units / self.timed_seconds if self.timed_seconds else 0.0
 
 
 class Run:
     def __init__(self, recipe: Recipe, baseline: bool, folder: Path | None) -> None:
-        self.recipe, self.folder, self.device, self.data_seconds = recipe, folder, recipe.device, 0.0
+        self.recipe, self.folder, self.device = recipe, folder, recipe.device
         self._settings = {**recipe.settings, "--baseline": baseline}
         if ranks.count() > recipe.batch:
             raise InputError(
-                f"a batch of {recipe.batch} cannot be split over {ranks.count()} ranks; use fewer, or a larger --size"
+                f"a batch of {recipe.batch} cannot be split over {ranks.count()} ranks; use fewer, or a larger --batch"
             )
         # Only the first rank touches the folder, so machines need not share it.
         saved = ranks.from_first(None if folder is None or ranks.rank() else checkpoint.load(folder, self._settings))
@@ -57,6 +65,22 @@ class Run:
     def step(self) -> int:
         return len(self.tracks["torchweld"].losses)
 
+    def cautions(self, steps: int) -> Iterator[str]:
+        """What the user should know before training up to that step."""
+        recipe = self.recipe
+        if recipe.units_per_pass and (passes := steps * recipe.units_per_step / recipe.units_per_pass) >= _MANY_PASSES:
+            yield (
+                f"{steps:,} steps make about {passes:,.0f} passes over the data, so the model may learn it by heart. "
+                f"One pass is --steps {math.ceil(steps / passes)} at this --batch of {recipe.batch}."
+            )
+        if steps < recipe.warmup_steps:
+            yield (
+                f"The run ends inside its warm-up of {recipe.warmup_steps:,} steps, at "
+                f"{steps / recipe.warmup_steps:.1%} of the learning rate. --warmup shortens it."
+            )
+        if recipe.last_learning_step and steps > recipe.last_learning_step:
+            yield f"The learning rate reaches zero at step {recipe.last_learning_step:,}, so later steps learn nothing."
+
     def train(self, steps: int) -> Iterator[range]:
         """Trains up to step `steps`, and yields the steps of each stretch as it ends."""
         warm_at, next_save = self.step + _WARM_UP_STEPS, 0.0
@@ -66,12 +90,15 @@ class Run:
             end = min(steps, warm_at if self.step < warm_at else self.step + _STEPS_BETWEEN_SYNCS)
             stretch, start = range(self.step + 1, end + 1), time.perf_counter()
             batches = list(itertools.islice(stream, len(stretch)))
-            self.data_seconds += time.perf_counter() - start
+            if self.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+            waited = time.perf_counter() - start
             uncaptured = self.uncaptured if stretch.start > warm_at and next(turns) else None
             for name, track in self.tracks.items():
                 timed = uncaptured if uncaptured and name == "torchweld" else track
                 with replaying(timed is track):
                     track.losses += self._train_stretch(timed, batches, stretch, stretch.start == warm_at + 1)
+                timed.data_seconds += waited
             if self.folder is not None and ranks.from_first(end == steps or time.perf_counter() > next_save):
                 start = time.perf_counter()
                 self._save(self.folder)
@@ -85,7 +112,7 @@ class Run:
             torch.cuda.reset_peak_memory_stats()
             others = torch.cuda.memory_allocated() - track.learner.resident_bytes()
         if restarts_clock:
-            track.timed_units, track.timed_seconds = 0, 0.0
+            track.timed_units, track.timed_seconds, track.data_seconds = 0, 0.0, 0.0
         start = time.perf_counter()
         losses = ranks.averaged(torch.stack(list(map(track.learner.train_step, batches, stretch)))).tolist()
         track.timed_seconds += time.perf_counter() - start

@@ -1,5 +1,6 @@
 """Keeps a model's weights 2:4 sparse through training."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,12 @@ from torchweld._core.checks import check_choice
 from torchweld._core.sharding import gathered, sharded_like
 from torchweld._engine.masking import Masks, attach_masks, zero_masked_
 from torchweld.sparsity._masks import PATTERNS, Select, chosen_weights, mask_2_4
+
+
+def _is_2_4(kept: Tensor, pattern: str = "1d") -> bool:
+    """Whether at most two of every four input channels are True, and for "2d" of every four outputs too."""
+    axes = (1,) if pattern == "1d" else (0, 1)
+    return all(bool((kept.unflatten(axis, (-1, 4)).sum(axis + 1) <= 2).all()) for axis in axes)
 
 
 class Pruner:
@@ -100,6 +107,11 @@ class Pruner:
                 raise ValueError(
                     f"the state's masks must be booleans that match the pruned weights, but {name} differs"
                 )
+            if not _is_2_4(masks[name], self._pattern):
+                raise ValueError(f"the state's mask for {name} does not have this pruner's pattern {self._pattern!r}")
+        for name, values in pruned.items():
+            if name not in masks or values.shape != (int((~masks[name]).sum()),):
+                raise ValueError(f"the state's removed values for {name} do not match its mask")
         self._impose(masks)
         self._pruned = {name: values.cpu() for name, values in pruned.items()}
 
@@ -107,15 +119,31 @@ class Pruner:
     def export(self) -> dict[str, Tensor]:
         """The pruned linear layers' weights as torch's semi-structured tensors, by name.
 
-        They need sparse tensor cores, and sizes and a dtype that torch's format takes. Torch has no sparse convolution.
+        They need sparse tensor cores, and sizes and a dtype that torch's format takes, which has no convolution.
+        A warning names each weight that is left out, and why. If torch refuses every linear layer, that is an error.
         """
         if not self.masks:
             raise RuntimeError("call prune before export")
-        exported: dict[str, Tensor] = {}
+        exported, refused, others = dict[str, Tensor](), list[str](), list[str]()
         for name, weight in self._weights().items():
-            if isinstance(self._model.get_submodule(name.rpartition(".")[0]), nn.Linear):
-                try:
-                    exported[name] = torch.sparse.to_sparse_semi_structured(gathered(weight).detach().contiguous())
-                except RuntimeError as error:
-                    raise ValueError(f"{name} cannot be exported: {error}") from error
+            if not isinstance(self._model.get_submodule(name.rpartition(".")[0]), nn.Linear):
+                others.append(name)
+                continue
+            whole = gathered(weight).detach().contiguous()
+            if not _is_2_4(whole != 0):  # Torch would drop the surplus without a word.
+                raise RuntimeError(f"{name} is no longer 2:4 sparse: attach its optimizer, or call prune again")
+            try:
+                exported[name] = torch.sparse.to_sparse_semi_structured(whole)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                refused.append(f"{name} cannot be exported: {error}")
+        if refused and not exported:
+            raise ValueError("\n".join(refused))
+        if others:
+            refused.append(f"{', '.join(others)} cannot be exported: only linear layers can")
+        if refused:
+            warnings.warn(
+                "\n".join(["export leaves out some weights, which stay dense tensors:", *refused]), stacklevel=3
+            )
         return exported

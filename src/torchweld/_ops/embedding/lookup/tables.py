@@ -11,6 +11,23 @@ from torchweld._core.checks import check_choice, check_placed
 from torchweld._ops.embedding.lookup.api import check_lookup, check_offsets, look_up
 from torchweld._ops.embedding.lookup.reference import Options
 
+_SIZES = "_torchweld_table_rows"
+
+
+def marked(weight: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Notes on a saved weight where its tables end.
+
+    An attribute, which `torch.save` keeps. With a new key, torch.distributed.checkpoint would refuse older checkpoints.
+    """
+    vars(weight)[_SIZES] = list(sizes)
+    return weight
+
+
+def table_mismatch(key: str, weight: Any, sizes: Sequence[int]) -> str | None:
+    """The error, if the weight was saved from other tables. One without a mark is taken on trust."""
+    saved = getattr(weight, _SIZES, list(sizes))
+    return None if saved == list(sizes) else f"{key} holds tables of {saved} rows, but these have {list(sizes)}"
+
 
 def batch_of(
     input: Tensor, offsets: Tensor | None, scales: Tensor | None, tables: int, module: "EmbeddingTables"
@@ -82,6 +99,17 @@ class EmbeddingTables(torch.nn.Module):
         super()._apply(fn, recurse)
         self._place_starts()
         return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if prefix + "weight" in destination:
+            marked(destination[prefix + "weight"], self.num_embeddings)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *reports: Any) -> None:
+        if error := table_mismatch(prefix + "weight", state_dict.get(prefix + "weight"), self.num_embeddings):
+            reports[4].append(error)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *reports)
 
     @property
     def tables(self) -> tuple[Tensor, ...]:
