@@ -1,0 +1,1 @@
+"""Depthwise convolution of channels-last images, which `accelerate` uses."""
