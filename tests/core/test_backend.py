@@ -39,7 +39,7 @@ def test_auto_warns_once_where_triton_cannot_run(monkeypatch):
     backend._triton_runs_or_warn.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match="Install a compiler") as warned:
-            assert [backend._kernels_run_on(is_gpu=True) for _ in range(2)] == [False, False]
+            assert [backend._kernels_run_on(True, torch.device("cpu")) for _ in range(2)] == [False, False]
     finally:
         backend._triton_runs_or_warn.cache_clear()
     assert len(warned) == 1

@@ -13,12 +13,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchweld._core.versions import OLDEST_TRITON, constant_under_compile, triton_is_supported
+from torchweld._core.cards import Card, card_of
+from torchweld._core.portable import is_recording
+from torchweld._core.versions import OLDEST_TRITON, constant_under_compile, environment_reader, triton_is_supported
 
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _REFERENCE_FORCED = contextvars.ContextVar("reference_forced", default=False)
 reference_is_forced = _REFERENCE_FORCED.get
+_read_backend = environment_reader("TORCHWELD_BACKEND")
 
 
 @contextlib.contextmanager
@@ -32,7 +35,7 @@ def forcing_reference() -> Iterator[None]:
 
 
 def requested_backend() -> str:
-    name = os.environ.get("TORCHWELD_BACKEND") or "auto"
+    name = _read_backend() or "auto"
     if name not in BACKENDS:
         raise ValueError(f"TORCHWELD_BACKEND must be one of {', '.join(BACKENDS)}, got {name!r}")
     return name
@@ -70,18 +73,27 @@ def triton_problem() -> str | None:
     return None
 
 
+def card_problem(card: Card) -> str | None:
+    """Why this card gets no kernels unless they are asked for; None if it gets them."""
+    if card.is_rocm:
+        return "The kernels have never run on an AMD GPU. Set TORCHWELD_BACKEND=triton to try them"
+    if card.capability < 70:
+        return f"Triton needs sm_70 or newer, and the {card.name} is sm_{card.capability}"
+    return None
+
+
 @functools.cache
-def _triton_runs_or_warn() -> bool:
-    if problem := triton_problem():
+def _triton_runs_or_warn(card: Card) -> bool:
+    if problem := card_problem(card) or triton_problem():
         warnings.warn(f"torchweld is using its slow reference path. {problem}", RuntimeWarning, stacklevel=2)
     return problem is None
 
 
 @constant_under_compile
-def _kernels_run_on(is_gpu: bool) -> bool:
-    backend = "torch" if reference_is_forced() else requested_backend()
+def _kernels_run_on(is_gpu: bool, device: torch.device) -> bool:
+    backend = "torch" if reference_is_forced() or is_recording() else requested_backend()
     if backend == "auto":
-        return is_gpu and _triton_runs_or_warn()
+        return is_gpu and _triton_runs_or_warn(card_of(device))
     if backend == "torch":
         return False
     if problem := triton_problem():
@@ -92,5 +104,23 @@ def _kernels_run_on(is_gpu: bool) -> bool:
 
 
 def use_kernels(tensor: Tensor) -> bool:
-    """Whether an op on this tensor runs its kernels. There are none for float64."""
-    return tensor.dtype in KERNEL_DTYPES and not tensor.is_meta and _kernels_run_on(tensor.is_cuda)
+    """Whether an op on this tensor runs its kernels. There are none for float64, and a tracer gets none."""
+    return tensor.dtype in KERNEL_DTYPES and not tensor.is_meta and _kernels_run_on(tensor.is_cuda, tensor.device)
+
+
+@functools.cache
+def _has_fast_dot_or_warn(card: Card, op: str) -> bool:
+    if not card.has_fast_dot:
+        message = f"torchweld runs {op} on torch's ops: its kernels need sm_80, and the {card.name} is sm_"
+        warnings.warn(f"{message}{card.capability}", RuntimeWarning, stacklevel=2)
+    return card.has_fast_dot
+
+
+@constant_under_compile
+def _dot_kernels_run_on(device: torch.device, op: str) -> bool:
+    return _has_fast_dot_or_warn(card_of(device), op)
+
+
+def use_dot_kernels(tensor: Tensor, op: str) -> bool:
+    """`use_kernels`, for an op whose kernels multiply matrices. An older card is told once that it gets torch's ops."""
+    return use_kernels(tensor) and _dot_kernels_run_on(tensor.device, op)

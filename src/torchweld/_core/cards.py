@@ -26,6 +26,11 @@ class Card(NamedTuple):
         """Whether it multiplies bf16 in hardware. Older cards can still store and convert it."""
         return self.is_rocm or self.capability >= 80
 
+    @property
+    def has_fast_dot(self) -> bool:
+        """Whether Triton uses its tensor cores. Below sm_80, `tl.dot` builds as scalar multiply-adds."""
+        return self.is_rocm or self.capability >= 80
+
 
 # One card for each of the capabilities that people train on.
 KNOWN_CARDS = {

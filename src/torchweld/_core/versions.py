@@ -1,11 +1,13 @@
 """Everything that depends on the version of torch or Triton."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.fx
 
 OLDEST_TRITON = (3, 6)
 
@@ -56,6 +58,17 @@ def constant_under_compile(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing  # type: ignore[attr-defined]
+# False while torch.compile runs its own fx tracer.
+is_fx_tracing: Callable[[], bool] = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+
+
+def environment_reader(name: str) -> Callable[[], str | None]:
+    """`os.environ.get(name)`, which takes a microsecond where the variable is not set."""
+    values, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
+    return lambda: os.environ.decodevalue(values[key]) if key in values else None
 
 
 def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_integers, check_operand, require
 from torchweld._engine.rows import RowGradient, RowUpdate, update_rows
 from torchweld._engine.rule import NO_FLAGS
@@ -77,7 +77,7 @@ def _interact_backward(input: Tensor, upstreamGrad: Tensor) -> tuple[Tensor, Ten
     batch, count, width = input.shape
     check_operand("upstreamGrad", upstreamGrad, (batch, reference.output_width(count, width, False)), input)
     input, grad = input.detach(), upstreamGrad.detach().to(input.dtype)
-    if use_kernels(input):
+    if use_dot_kernels(input, "the dot interaction"):
         return interaction_backward(grad, input, None, False, False)[0], grad[:, :width].clone()
     products = torch.nn.functional.pad(grad[:, width:], (width, 0))
     with torch.enable_grad():

@@ -2,15 +2,17 @@
 
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels, use_kernels
 from torchweld._core.checks import check_boundaries, check_placed, check_probability
 from torchweld._core.library import distinct
+from torchweld._core.portable import recorded_as
 from torchweld._core.random import draw_seed
-from torchweld._ops.attention.varlen import reference
+from torchweld._ops.attention.varlen import padded, portable, reference
 from torchweld._ops.attention.varlen.autograd import Attention
 from torchweld._ops.attention.varlen.heads import checked_heads, positive_scale
 
 
+@recorded_as(portable.varlen_attention)
 def varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -49,5 +51,7 @@ def varlen_attention(
     query, scale = positive_scale(query, scale)
     if not use_kernels(query):
         return reference.varlen_attention(query, key, value, cu_seqlens, key_bounds, seed, scale, is_causal, dropout_p)
+    if not use_dot_kernels(query, "attention"):
+        return padded.varlen_attention(query, key, value, cu_seqlens, key_bounds, dropout_p, is_causal, scale)
     tensors = distinct(query, key, value, cu_seqlens, key_bounds)
     return Attention.apply(*tensors, None, seed, False, scale, is_causal, dropout_p)

@@ -3,13 +3,21 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels
 from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype
 from torchweld._core.random import draw_seed
+from torchweld._core.versions import constant_under_compile
 from torchweld._ops.attention.varlen.autograd import Attention
 
 _WIDE_LOAD = 16  # Elements. Triton loads widely only from what it knows to be a multiple of this.
+
+
+@constant_under_compile
+def _fused_sdpa_is_allowed() -> bool:
+    """`sdpa_kernel(SDPBackend.MATH)` asks for attention that has a double backward."""
+    flags = torch.backends.cuda
+    return flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
 
 
 def _suit(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
@@ -22,7 +30,7 @@ def _suit(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
         return False
     dtype = autocast_dtype(query) or query.dtype
     alike = query.device == key.device == value.device and dtype == query.dtype == key.dtype == value.dtype
-    return alike and dtype.itemsize == 2 and use_kernels(query)
+    return alike and dtype.itemsize == 2 and _fused_sdpa_is_allowed() and use_dot_kernels(query, "attention")
 
 
 def _mask_suits(mask: Tensor, shape: tuple[int, ...], device: torch.device) -> bool:

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels, use_kernels
 from torchweld._core.checks import check_choice, check_flags, check_integers, check_placed, check_probability, require
 from torchweld._core.library import distinct
+from torchweld._core.portable import is_recording
 from torchweld._core.random import draw_seed
 from torchweld._ops.attention.varlen.heads import checked_heads, positive_scale
-from torchweld._ops.blocksparse.attention import reference
+from torchweld._ops.blocksparse.attention import portable, reference
 from torchweld._ops.blocksparse.attention.autograd import BlockAttention
 
 
@@ -64,8 +65,10 @@ def block_sparse_attention(
         check_integers("key_lengths", key_lengths, (batch,), device)
         require((key_lengths >= 0) & (key_lengths <= keys), "key_lengths must be between 0 and the number of keys")
     query, scale = positive_scale(query, scale)
+    layout, options = layout if layout.dim() == 3 else layout[None], (block_size, scale, is_causal, dropout_p)
+    if is_recording() or (use_kernels(query) and not use_dot_kernels(query, "attention")):
+        return portable.block_sparse_attention(query, key, value, layout, block_masks, key_lengths, options)
     seed = draw_seed(device) if dropout_p > 0 else None
     run = BlockAttention.apply if use_kernels(query) else reference.block_sparse_attention
-    layout, options = layout if layout.dim() == 3 else layout[None], (block_size, scale, is_causal, dropout_p)
     query, key, value = distinct(query, key, value)
     return run(query, key, value, layout, block_masks, key_lengths, seed, options)

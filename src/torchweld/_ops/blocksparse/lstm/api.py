@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels, use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
 from torchweld._core.library import distinct
 from torchweld._core.precision import for_matmul
@@ -151,7 +151,7 @@ class LSTM(HoldsLayouts):
             projected = project(input, weight_ih)
         tensors = projected, hidden, cell, weight_hh, gain, bias_ih + bias_hh if self.bias else None
         learns = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        run: Any = Recurrence.apply if use_kernels(projected) else reference.recurrence
+        run: Any = Recurrence.apply if use_dot_kernels(projected, "the LSTM") else reference.recurrence
         return run(
             *distinct(*tensors), self.layouts.get("layout"), reference.Form(self.forget_bias * 1.0, self.eps, learns)
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_placed
 from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype, for_matmul
@@ -15,6 +15,7 @@ from torchweld._ops.blocksparse.matmul.autograd import BlockProduct, BlockScores
 from torchweld._ops.blocksparse.matmul.layout import BLOCK_SIZES, BlockLayout, check_blocks, check_layout
 
 Sizes = int | Sequence[int]
+_OP = "block-sparse products"
 
 
 def check_same_dtype(name: str, tensor: Tensor, input: Tensor) -> None:
@@ -69,7 +70,7 @@ def block_sparse_linear(
     check_float("input", input)
     check_choice("feature_dim", feature_dim, (-1, 0))
     input, weight = _operands(input, feature_dim, 0, weight, layout, bias, gate)
-    if not use_kernels(input):
+    if not use_dot_kernels(input, _OP):
         return reference.linear(input.movedim(feature_dim, -1), weight, layout, bias).movedim(-1, feature_dim)
     first, features = feature_dim == 0, input.shape[feature_dim]
     rows = input.reshape(1, features, -1) if first else input.reshape(1, -1, features)
@@ -114,7 +115,7 @@ def _convolve(
         raise ValueError(f"input must be large enough for {tuple(taps)} taps, got shape {tuple(input.shape)}")
     if any(input.shape[0] * math.prod(extent) >= 2**31 for extent in (sizes, input.shape[2:])):
         raise ValueError(f"input and output must have fewer than 2^31 positions, got shape {tuple(input.shape)}")
-    if not use_kernels(input):
+    if not use_dot_kernels(input, _OP):
         return reference.convolution(input, weight, layout, bias, stride, padding, dilation, extra)
     axes = zip(taps, stride, padding, dilation, strict=True)
     window = " ".join([",".join([str(operator.index(number)) for number in axis]) for axis in axes])
@@ -194,7 +195,7 @@ def block_sparse_scores(query: Tensor, key: Tensor, layout: BlockLayout, *, bloc
     left, right = _by_token("query", query, layout, -2, block_size), _by_token("key", key, layout, -1, block_size)
     check_placed("key", key, (*query.shape[:-2], key.shape[-2], query.shape[-1]), query.device)
     check_same_dtype("key", key, left)
-    if not use_kernels(left):
+    if not use_dot_kernels(left, _OP):
         return reference.to_blocks(reference.matmul(for_matmul(query), for_matmul(key).mT), layout).to(left.dtype)
     out = BlockScores.apply(*distinct(left, right), layout, block_size)
     return out.view(*query.shape[: -len(layout.shape)], *out.shape[1:])
@@ -214,7 +215,7 @@ def block_sparse_matmul(blocks: Tensor, value: Tensor, layout: BlockLayout, *, t
     right = _by_token("value", value, layout, -2 if transpose else -1, size)
     check_placed("blocks", blocks, (*value.shape[: -len(layout.shape)], *blocks.shape[-3:]), value.device)
     check_same_dtype("blocks", blocks, right)
-    if not use_kernels(right):
+    if not use_dot_kernels(right, _OP):
         matrix = reference.to_dense(for_matmul(blocks), layout)
         return reference.matmul(matrix.mT if transpose else matrix, for_matmul(value)).to(right.dtype)
     weight = blocks.reshape(right.shape[0], *blocks.shape[-3:])

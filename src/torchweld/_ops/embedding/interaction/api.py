@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_float, check_operand
 from torchweld._core.precision import autocast_dtype, cast
 from torchweld._ops.embedding.interaction import reference
@@ -28,7 +28,7 @@ def dot_interaction(features: Tensor, *, dense: Tensor | None = None, self_inter
         features.dtype, features.dtype if dense is None else dense.dtype
     )
     features = cast(features, dtype)
-    run = Interaction.apply if use_kernels(features) else reference.dot_interaction
+    run = Interaction.apply if use_dot_kernels(features, "the dot interaction") else reference.dot_interaction
     return run(features, cast(dense, dtype), self_interaction)
 
 
