@@ -66,16 +66,14 @@ def run_rank_stages(device, dtype):
 
 
 def run_block_sparse(device, dtype):
-    """The kernels that no case launches."""
+    """The kernels and options that no case reaches."""
     make, hub = Maker(device, dtype), torch.zeros(4, 33, dtype=torch.bool)
     hub[0] = True  # A row so long that it is cut into pieces.
-    layer = nn.BlockSparseLinear(hub, 32, device=device, dtype=dtype, gate="fixed", weight_norm=True)
+    layer = nn.BlockSparseLinear(hub, 32, device=device, dtype=dtype, gate="fixed")
     layer(make(1, 33 * 32))
     copy_closed_(make(33, 32, 32).detach(), layer.weight.detach(), layer.gate)
     functional.block_sparse_softmax(make(33, 32, 32), layer.layouts["layout"], is_causal=True)
     functional.quantize(make(8), functional.FloatFormat(stochastic=True, adapt="max"))
-    functional.filter_gradient(make(8), forward=True)
-    functional.concrete_gate(make(8))
     functional.segment_layer_norm(make(32, 16), segments=2, feature_dim=0, activation="relu").sum().backward()
 
 
