@@ -118,7 +118,8 @@ def norm_forward_kernel(
                 remainder = error * inverse_count
                 tl.store(statistics + row * PARTS + 2, remainder, mask=live)
             else:
-                mean += error * inverse_count
+                # Under a mean smaller than the spread, the deviations' own rounding outweighs what they correct.
+                mean += tl.where(mean * mean > m2 * inverse_count, error * inverse_count, 0.0)
             m2 = tl.maximum(m2 - error * error * inverse_count, 0.0, tl.PropagateNan.ALL)
         else:
             m2 = tl.sum(squares, 1)[:, None]
