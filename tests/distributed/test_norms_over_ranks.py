@@ -1,6 +1,7 @@
 """Synchronized batch norm, and norms of DTensors."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -105,6 +106,15 @@ def test_converter_refuses_to_drop_a_forward():
     with pytest.raises(TypeError, match="1 is a WithActivation"):
         nn.SyncBatchNorm.convert_sync_batchnorm(network)
     assert type(network[0]) is torch.nn.BatchNorm1d
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm])
+def test_torchs_converter_warns_that_it_drops_an_activation(kind):
+    with pytest.warns(UserWarning, match="drops activation='relu'"):
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(torch.nn.Sequential(kind(3, activation="relu")))
+    with warnings.catch_warnings(action="error"):
+        assert not hasattr(torch.nn.SyncBatchNorm.convert_sync_batchnorm(kind(3)), "qconfig")
+        assert not hasattr(kind(3, activation="relu"), "qconfig")
 
 
 def spread(tensor, group, placement):

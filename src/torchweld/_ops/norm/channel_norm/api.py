@@ -13,6 +13,7 @@ from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.norm.channel_norm import reference
 from torchweld._ops.norm.channel_norm.autograd import ChannelNorm, Form, FrozenNorm, channel_moments, gapless
+from torchweld._ops.norm.channel_norm.conversion import ConversionWarning
 
 
 def _check(input: Tensor, eps: float, activation: str, **per_channel: Tensor | None) -> None:
@@ -158,6 +159,7 @@ class Activated(torch.nn.Module):
     """Gives the layer that follows it in the bases an `activation` keyword."""
 
     _activations: Collection[str] = ACTIVATIONS
+    qconfig = ConversionWarning()
 
     def __init__(self, *args: Any, activation: str = "identity", **kwargs: Any) -> None:
         check_choice("activation", activation, self._activations)
