@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import KERNEL_DTYPES, use_kernels
-from torchweld._core.sharding import Sharding, local, sharding_of
+from torchweld._core.sharding import Sharding, check_placed_alike, is_sharded, local, sharding_of
 from torchweld._engine import reference
 from torchweld._engine.rule import NO_FLAGS, Flags, Rule, Spread, Sweep
 
@@ -147,11 +147,17 @@ def sort_into_buckets(members: Iterable[Member], row_major: bool = False) -> lis
     """Kernels pair elements by their place in memory. A member whose layouts forbid that runs on the reference."""
     kinds: dict[tuple[Any, ...], list[Member]] = {}
     for member in members:
+        if any(map(is_sharded, member.tensors.values())):
+            check_placed_alike(member.tensors)
         target = member.tensors["target"]
         dtypes = tuple((name, tensor.dtype) for name, tensor in {**member.tensors, **member.extras}.items())
-        key = _fits_kernels(member, row_major), sharding_of(target), target.device, member.flags, dtypes
-        kinds.setdefault(key, []).append(member)
-    return [Bucket(alike, on_kernels, sharding) for (on_kernels, sharding, *_), alike in kinds.items()]
+        # A shard's layout differs between ranks, which must make the same buckets to issue the same collectives.
+        fits = None if is_sharded(target) else _fits_kernels(member, row_major)
+        kinds.setdefault((fits, sharding_of(target), target.device, member.flags, dtypes), []).append(member)
+    return [
+        Bucket(alike, all(_fits_kernels(member, row_major) for member in alike) if fits is None else fits, sharding)
+        for (fits, sharding, *_), alike in kinds.items()
+    ]
 
 
 def total(parts: Sequence[Tensor], largest: bool = False) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchweld._core.sharding import filled, is_sharded, local, sharded_like, sharding_of
+from torchweld._core.collectives import has_ranks
+from torchweld._core.sharding import filled, is_sharded, local, placement_of, sharded_like
 from torchweld._engine.settings import Group
 from torchweld._engine.tables import capturing
 
@@ -70,7 +71,8 @@ def _restored(name: str, value: Any, param: Tensor, slot: Slot) -> Tensor:
     shape = tuple(param.shape) if slot.shape is None else slot.shape
     if value.shape != shape:
         raise ValueError(f"state {name!r} must have shape {shape} for its parameter, got {tuple(value.shape)}")
-    if name in ("master", "remainder") and value.dtype != slot.dtype:
+    widened = name == "remainder" and value.dtype == torch.int32  # By `sendable`.
+    if name in ("master", "remainder") and value.dtype != slot.dtype and not widened:
         raise ValueError(f"state {name!r} must be {slot.dtype}, got {value.dtype}")
     keeps_dtype = slot.shape is None and {value.dtype, slot.dtype} <= {torch.float32, *_NARROW_DTYPES}
     copy: Any = _new(param, slot, value.dtype if keeps_dtype else slot.dtype)
@@ -83,7 +85,9 @@ def _in_order(value: Any, param: Tensor, slot: Slot) -> bool:
     if not isinstance(value, Tensor) or value.device != param.device or value.is_sparse:
         return False
     if slot.shape is None:
-        return value.shape == param.shape and sharding_of(value) == sharding_of(param)
+        return value.shape == param.shape and placement_of(value) == placement_of(param)
+    if slot.shape and placement_of(value) != placement_of(param, slot.reduced):
+        return False
     return value.shape == slot.shape and value.dtype == slot.dtype and value.is_contiguous()
 
 
@@ -99,6 +103,20 @@ def complete_state(state: dict[str, Any], param: Tensor, slots: dict[str, Slot])
         state[name] = _new(param, slot, slot.dtype) if value is None else _restored(name, value, param, slot)
         if name == "master" and value is None:
             state[name].copy_(param)
+
+
+def sendable(saved: dict[str, Any]) -> dict[str, Any]:
+    """A state dict that ranks can gather and broadcast. No backend moves int16, so remainders become int32.
+
+    Their values stay the same, so a distributed checkpoint of either dtype loads into the other.
+    """
+    if not has_ranks():
+        return saved
+    state = {
+        key: {**entry, "remainder": entry["remainder"].int()} if "remainder" in entry else entry
+        for key, entry in saved["state"].items()
+    }
+    return {**saved, "state": state}
 
 
 def restore(

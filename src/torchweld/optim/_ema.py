@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_float, check_float_dtype, check_probability
+from torchweld._core.sharding import is_sharded, sharded_like
 from torchweld._engine.bucket import Bucket
 from torchweld._engine.optimizer import FusedOptimizer
 from torchweld._engine.settings import Group, Number
@@ -117,4 +118,4 @@ class EMA:
         self._follower.load_state_dict(state_dict["counts"])
         self.decay = state_dict["decay"]
         for average, saved in zip(self.averages, state_dict["averages"], strict=True):
-            average.copy_(saved)
+            average.copy_(saved if is_sharded(saved) else sharded_like(saved, average))

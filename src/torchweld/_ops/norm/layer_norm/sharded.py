@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._core.sharding import split_axis
+
 
 def on_own_rows(run: Callable[..., Any], dims: int, rows: Sequence[Any], **parameters: Any) -> Any:
     """Calls `run(*rows, **parameters, shard=...)` on local tensors. A plain tensor counts as the same on every rank.
@@ -18,10 +20,10 @@ def on_own_rows(run: Callable[..., Any], dims: int, rows: Sequence[Any], **param
 
     input = rows[0]
     mesh = input.device_mesh
-    splits = [
-        not (place.is_replicate() or place.is_partial()) and place.dim < input.dim() - dims
-        for place in input.placements
-    ]
+    for tensor in (*rows, *parameters.values()):
+        if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
+            raise ValueError(f"a norm's DTensors must share the input's mesh, {mesh}, got {tensor.device_mesh}")
+    splits = [(split_axis(place, input.dim()) or 0) < -dims for place in input.placements]
     placements = [place if split else Replicate() for place, split in zip(input.placements, splits, strict=True)]
     whole, summed = [Replicate()] * mesh.ndim, [Partial() if split else Replicate() for split in splits]
 
