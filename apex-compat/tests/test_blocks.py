@@ -11,6 +11,7 @@ from oracles import assert_close
 from support import DEVICE, randn, with_gradients
 
 from apex.contrib import bottleneck, fmha, multihead_attn, transducer
+from apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from apex.contrib.groupbn import BatchNorm2d_NHWC
 from torchweld import nn
 
@@ -178,3 +179,17 @@ def test_batch_norm_whose_shape_ends_in_channels(backend):
         expected = (twin.train(training)(x.movedim(-1, 1)).movedim(1, -1) + z).relu()
         assert_close(with_gradients(norm.train(training)(x, z), x, z), with_gradients(expected, x, z))
     assert_close(norm.state_dict(), twin.state_dict())
+
+
+def test_group_batch_norm_follows_autocast():
+    norm, x = GroupBatchNorm2d(3, 1).to(DEVICE), randn(2, 3, 2, 2, grad=True)
+    for training in (True, False):
+        with torch.autocast(DEVICE.type, torch.float16):
+            out = norm.train(training)(x)
+        assert (out.dtype, norm(x).dtype) == (torch.float16, torch.float32)
+    assert [grad.dtype for grad in torch.autograd.grad(out.sum(), [x, norm.weight])] == [torch.float32] * 2
+
+
+def test_torchs_converter_warns_that_it_drops_the_layout_and_the_relu():
+    with pytest.warns(UserWarning, match="activation='relu' and channel_last=True"):
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(BatchNorm2d_NHWC(3, fuse_relu=True))

@@ -301,3 +301,11 @@ def test_group_norm_and_index_mul(reference):
         lambda a, b: index_mul_2d.index_mul_2d(a, b, index), lambda a, b: a[index] * b, *leaves((4, 5), (3, 5))
     )
     assert norm(x.half()).dtype == torch.float16
+
+
+@pytest.mark.parametrize("width", [16384, *(pytest.param(width, marks=pytest.mark.full) for width in (768, 65536))])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.full)])
+def test_the_saved_mean_of_rows_around_zero_keeps_its_digits(width, dtype):
+    x = randn(256 if DEVICE.type == "cuda" else 8, width, dtype=dtype)
+    mean, exact = fast_layer_norm.ln_fwd(x, x[0], x[1], 1e-5)[1], x.double().mean(1)
+    assert (mean - exact).abs().sum() / exact.abs().sum() < 5e-6

@@ -278,3 +278,17 @@ def test_a_captured_step_follows_the_rate():
     graph.replay()
     oracle.step()
     assert_close(ours, theirs)
+
+
+def test_the_reduced_precision_dtype_can_be_set_after_the_constructor():
+    params = [randn(5, dtype=dtype, grad=True) for dtype in (torch.float16, torch.float32)]
+    twins = copy.deepcopy(params)
+    late = optimizers.FusedMixedPrecisionLamb(params)
+    late.reduced_precision_dtype = torch.float16
+    early = optimizers.FusedMixedPrecisionLamb(twins, reduced_precision_dtype=torch.float16)
+    for optimizer in (late, early):
+        sum(param.square().sum() for param in optimizer.param_groups[0]["params"]).backward()
+        optimizer.step()
+    master, none = late.param_groups_full_precision[0]["params"]
+    assert none is None and copy.deepcopy(late).reduced_precision_dtype == torch.float16
+    assert_same([master, *params], [early.state[twins[0]]["master_param"], *twins])

@@ -3,10 +3,12 @@
 import copy
 import datetime
 import functools
+import itertools
 import math
 import os
 import pickle
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from unittest import mock
 
 import old_states
 import oracles
@@ -117,6 +119,53 @@ def ddp_with_a_layer_that_checkpoints_share(rank):
     loss(whole, x).backward()
     loss(wrapped.module, x[rank : rank + 1]).backward()
     assert_close(gradients(layers), gradients(whole))
+
+
+@on_ranks
+def ddp_with_a_head_that_one_rank_uses_above_a_synchronized_norm(rank):
+    def backward(layers, norm):
+        hidden = norm(layers[0](x[rank]))
+        (layers[1](hidden) if rank == 0 else hidden).sin().sum().backward()
+
+    x, norm = randn(RANKS, 2, 3), parallel.SyncBatchNorm(3, affine=False).to(DEVICE)
+    alone = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]).to(DEVICE)
+    models = [copy.deepcopy(alone) for _ in range(3)]
+    backward(alone, norm)
+    expected = [torch.zeros_like(param) if param.grad is None else param.grad / RANKS for param in alone.parameters()]
+    for grad in expected:
+        dist.all_reduce(grad)
+    wrappers = [
+        parallel.DistributedDataParallel(models[0], message_size=1),
+        parallel.DistributedDataParallel(models[1], retain_allreduce_buffers=True),
+        parallel.Reducer(models[2]),
+    ]
+    for model in models:
+        backward(model, norm)
+    wrappers[2].reduce()
+    assert_close(list(map(gradients, models)), [expected] * 3)
+
+
+@on_ranks
+def each_gradient_is_sent_once(rank):
+    layers = nn.ModuleList(nn.Linear(3, 3, bias=False) for _ in range(3)).to(DEVICE)
+    wrapped, hidden = parallel.DistributedDataParallel(layers, message_size=1), randn(2, 3, grad=True)
+    for layer in wrapped.module:
+        hidden = checkpoint(layer, hidden, use_reentrant=True)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        hidden.sum().backward()
+    assert all_reduce.call_count == 3
+
+    model, whole, groups = network(), network(), _replicated_pairs()
+    optimizer = DistributedFusedAdam(model.parameters(), **groups)
+    for step in range(2):  # A second backward adds to gradients that the replicas have already summed.
+        loss_of(whole, step).backward()
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            loss_of(model, step, rank).backward()
+            norms = [optimizer.grad_norm(), optimizer.clip_grad_norm(1.0)]
+            if step == 1:
+                optimizer.step()
+        assert sum(call.args[0].numel() > 30 for call in all_reduce.call_args_list) == 1
+        assert_close(norms, [nn.utils.get_total_norm(gradients(whole))] * 2)
 
 
 @on_ranks
@@ -248,6 +297,55 @@ def distributed_lamb_follows_the_plain_one(rank):
                 oracle.step()
             optimizer._lr, oracle.param_groups[0]["lr"] = torch.tensor(0.02, device=DEVICE), 0.02
         assert_close(list(model.parameters()), list(whole.parameters()))
+
+
+@on_ranks
+def distributed_lamb_as_mlperf_calls_it(rank):
+    for clip_after_ar in (True, False):
+        model, numbers = network(), {"eps": 0.01, "weight_decay": 0.1}
+        optimizer = DistributedFusedLAMB(model.parameters(), **numbers, max_grad_norm=0.1, clip_after_ar=clip_after_ar)
+        optimizer.set_global_scale(8.0)
+        whole, scaler = copy.deepcopy(model.half()).float(), torch.amp.GradScaler(DEVICE.type, 8.0)
+        oracle = FusedLAMB(whole.parameters(), **numbers, max_grad_norm=0.1 * clip_after_ar)
+        for step, event in enumerate(["warm up", "step", "overflow", "step"]):
+            optimizer._lr = 0.01 * (optimizer.state_dict()["step"] + 1)
+            loss = loss_of(model, step, rank) * (math.inf if event == "overflow" and rank == 1 else 1.0)
+            optimizer._lazy_init_stage1()
+            scaler.scale(loss).backward()
+            optimizer._lazy_init_stage2()
+            if event == "warm up":
+                optimizer.zero_grad()
+            optimizer.set_global_scale(scaler._get_scale_async())
+            optimizer.complete_reductions()
+            scaler.step(optimizer), scaler.update()
+            if event == "step":
+                parts = [torch.autograd.grad(loss_of(whole, step, one), whole.parameters()) for one in range(RANKS)]
+                limit = math.inf if clip_after_ar else 0.1
+                shares = [min(1.0, limit / nn.utils.get_total_norm(part).item()) / RANKS for part in parts]
+                for param, *grads in zip(whole.parameters(), *parts, strict=True):
+                    param.grad = sum(share * grad for share, grad in zip(shares, grads, strict=True))
+                oracle.param_groups[0]["lr"] = 0.01 if step == 1 else 0.02
+                oracle.step()
+        state = optimizer.state_dict()["state"]
+        assert optimizer._step == 2 and scaler.get_scale() == 4
+        assert_close([state[key]["param"] for key in range(4)], [param.cpu() for param in whole.parameters()], 1e-4)
+        assert_close(state[0]["exp_avg"], oracle.state[whole[0].weight]["exp_avg"].cpu(), 2e-3)
+
+
+@on_ranks
+def distributed_adam_shows_its_options_and_syncs_on_every_rank(rank):
+    model, groups = network(), _replicated_pairs()
+    optimizer = DistributedFusedAdam(model.parameters(), overlap_param_sync=True, **groups)
+    assert (optimizer.distributed_rank, optimizer.distributed_size, optimizer.redundant_size) == (rank % 2, 2, 2)
+    assert optimizer.overlap_param_sync and optimizer.process_group is dist.group.WORLD
+    assert optimizer.parameter(0, 1) is model[0].bias
+    optimizer.overlap_grad_sync = False
+    if rank == 0:
+        model[0].bias.sum().backward()
+        assert model[0].bias.grad is not None
+    optimizer.grad_sync()
+    dist.barrier(groups["distributed_process_group"])
+    assert optimizer.grad_norm().item() == pytest.approx(7**0.5 / RANKS)
 
 
 @on_ranks
@@ -391,8 +489,17 @@ def peers_see_each_others_memory_and_fill_halos(rank):
     image = nn.functional.pad(randn(1, 2, 3, 8), (1, 1))
     expected = image[..., 2 * rank : 2 * rank + 4]
     own = nn.functional.pad(expected[..., 1:-1], (1, 1), value=9.0)
-    peer_memory.PeerHaloExchanger1d(range(RANKS), rank, pool, 1)(own, H_split=False)
+    exchanger = peer_memory.PeerHaloExchanger1d(range(RANKS), rank, pool, 1)
+    exchanger(own, H_split=False)
     assert_same(own, expected)
+    assert exchanger.peer_pool is pool and (exchanger.peer_rank, exchanger.low_zero) == (rank, rank == 0)
+
+    peer = bottleneck.HaloExchangerPeer(range(RANKS), rank, pool, False)
+    assert peer.peer_pool is pool and peer.left_rank == rank - 1
+    for explicit_nhwc, H_split in itertools.product((False, True), repeat=2):
+        padded = expected.movedim(3, (2 if H_split else 3) - explicit_nhwc)
+        inner = expected[..., 1:-1].movedim(3, (2 if H_split else 3) - explicit_nhwc)
+        assert_same(bottleneck.halo_exchangers.HaloPadder(peer)(inner, 1, explicit_nhwc, H_split), padded)
 
 
 @on_ranks

@@ -8,6 +8,7 @@ from torchweld._core.library import dtype_of, refuse_double_backward
 from torchweld._core.precision import autocast_dtype, compute_dtype, upcast
 from torchweld._core.products import add_product_, as_matrix, input_gradient, product, product_into
 from torchweld._core.sharding import is_sharded, local, placed_like, sharded_like
+from torchweld._distributed.sender import BucketSender, check_replicated
 from torchweld._distributed.transports import AllGather, SendReceive, Transfer, Transport
 from torchweld._engine.bucket import Bucket, Controls
 from torchweld._engine.masking import zero_masked_
@@ -47,6 +48,7 @@ __all__ = [
     "NO_FLAGS",
     "AllGather",
     "Bucket",
+    "BucketSender",
     "Columns",
     "Controls",
     "Flags",
@@ -79,6 +81,7 @@ __all__ = [
     "check_operand",
     "check_probability",
     "check_range",
+    "check_replicated",
     "clipped_scale",
     "compute_dtype",
     "context_of",

@@ -22,6 +22,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 GROUPS = {2: [1, 3], 3: [1, 2, 3]}
 WORLD = 4
 _BODIES = {}
+# With no GPU the ranks are forked, and import torch once between them.
+_CONTEXT = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint.state_dict", "hypothesis", "pytest"])
 
 
 def _serve(rank, ranks, backend, folder, pipe):
@@ -46,11 +49,13 @@ def _serve(rank, ranks, backend, folder, pipe):
 
 class Pool:
     def __init__(self, ranks, backend):
-        context, self.folder = torch.multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(ranks):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, ranks, backend, self.folder.name, theirs), daemon=True)
+            ours, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(
+                target=_serve, args=(rank, ranks, backend, self.folder.name, theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -77,14 +82,28 @@ class Pool:
 _POOLS = {}
 
 
-def on_ranks(*sizes):
-    """Runs `body(group, **fixtures)` in groups of these sizes: by default 2, 3 and 4 over gloo, and 1 over NCCL."""
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+# For tests whose kernels are slow in Triton's interpreter, and have a quicker test on ranks.
+kernels_in_full_run = pytest.mark.parametrize(
+    "backend", [pytest.param("triton", marks=[pytest.mark.kernels, pytest.mark.full]), "torch"], indirect=True
+)
+
+
+def on_ranks(*sizes, both_backends=True):
+    """Runs `body(group, **fixtures)` in groups of these sizes: by default 2, 3 and 4 over gloo, and 1 over NCCL.
+
+    Of the default sizes the quick run takes 3, whose shards are uneven or empty. A test of traffic, not of kernels,
+    turns `both_backends` off: it then runs once, on the kernels if there is a GPU.
+    """
 
     def decorate(body):
         _BODIES[body.__module__, body.__name__] = body
 
         @functools.wraps(body)
-        def test(size, backend, **arguments):
+        def test(size, backend="auto", **arguments):
             kind = (1, "nccl") if size == 1 else (WORLD, "gloo")
             pool = _POOLS.pop(kind, None) or Pool(*kind)
             try:
@@ -94,11 +113,13 @@ def on_ranks(*sizes):
                 raise
             _POOLS[kind] = pool
 
-        names = ["size", "backend", *list(inspect.signature(body).parameters)[1:]]
+        names = ["size", *["backend"] * both_backends, *list(inspect.signature(body).parameters)[1:]]
         test.__signature__ = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         )
-        test = pytest.mark.parametrize("size", sizes or [2, 3, 4, pytest.param(1, marks=pytest.mark.gpu)])(test)
+        test = pytest.mark.parametrize("size", sizes or [3, full(2), full(4), pytest.param(1, marks=pytest.mark.gpu)])(
+            test
+        )
         return pytest.mark.xdist_group("ranks")(test)
 
     return decorate

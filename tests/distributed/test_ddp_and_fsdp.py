@@ -3,7 +3,7 @@
 import pytest
 import torch
 from optimizer_support import OPTIMIZERS
-from rank_support import mesh_of, on_ranks, place, uneven, whole
+from rank_support import kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
 from support import DEVICE, assert_same, randn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -33,6 +33,7 @@ def train(network, optimizer, steps):
 by_reference = forcing_reference()(train)
 
 
+@kernels_in_full_run
 @on_ranks(2)
 def test_every_optimizer_steps_fsdp2_shards(group):
     for name, make in OPTIMIZERS.items():
@@ -66,6 +67,7 @@ class Mixed(torch.nn.Module):
         return functional.linear_cross_entropy(hidden, self.head.weight, ids[:, 0], reduction="sum")
 
 
+@kernels_in_full_run
 @on_ranks(3, *(pytest.param(size, marks=pytest.mark.gpu) for size in (1, 2, 4)))
 def test_ops_under_ddp_and_fsdp2(group):
     ids = torch.randint(5, (5, 3), device=DEVICE)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from rank_support import Traffic, on_ranks, place, summed, uneven
+from rank_support import Traffic, full, on_ranks, place, summed, uneven
 from support import DEVICE, assert_same, channels_last, randn
 from torch.testing import assert_close
 
@@ -56,7 +56,7 @@ def test_bytes(group):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dilation": 2, "groups": 2}, {"stride": 2}, {"stride": 2, "stride_first": True}], ids=str
+    "options", [{"dilation": 2, "groups": 2}, full({"stride": 2}), {"stride": 2, "stride_first": True}], ids=str
 )
 @on_ranks()
 def test_bottleneck_equals_one_process(group, options):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from rank_support import Traffic, mesh_of, on_ranks, place, uneven, whole
+from rank_support import Traffic, full, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
 from support import DEVICE, HALF, assert_same, randn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -60,7 +60,7 @@ def step_both(group, ours, sharded, plain, optimizer, seeds):
     assert_close(sharded.grad_norm, optimizer.grad_norm)
 
 
-@pytest.mark.parametrize("kind", [ShardedAdam, ShardedLAMB])
+@pytest.mark.parametrize("kind", [full(ShardedAdam), ShardedLAMB])
 @on_ranks()
 def test_equals_one_process(group, kind):
     ours, sharded, plain, optimizer = twins(group, kind)
@@ -69,6 +69,7 @@ def test_equals_one_process(group, kind):
     assert all(param.grad is None for param in ours.parameters())
 
 
+@kernels_in_full_run
 @on_ranks(4)
 def test_shards_over_one_group_and_replicates_over_another(group):
     ours, sharded, *others = twins(group, ShardedLAMB, init_device_mesh(DEVICE.type, (2, 2)))
@@ -76,6 +77,7 @@ def test_shards_over_one_group_and_replicates_over_another(group):
     assert len(sharded.state[ours.conv.bias]["exp_avg"].to_local()) == [4, 3][place(group)[0] % 2]
 
 
+@kernels_in_full_run
 @on_ranks(3)
 def test_accumulates_with_and_without_no_sync(group):
     ours, sharded, plain, optimizer = twins(group)
@@ -92,6 +94,7 @@ def test_accumulates_with_and_without_no_sync(group):
     assert_close(ours.state_dict(), plain.state_dict())
 
 
+@kernels_in_full_run
 @on_ranks(3)
 def test_a_parameter_is_stepped_if_any_rank_used_it(group):
     rank, ranks = place(group)
@@ -105,6 +108,7 @@ def test_a_parameter_is_stepped_if_any_rank_used_it(group):
     assert params[2] not in sharded.state
 
 
+@kernels_in_full_run
 @on_ranks(2)
 def test_follows_changes_to_the_model(group):
     ours, plain = Model(), Model()
@@ -125,6 +129,7 @@ def test_follows_changes_to_the_model(group):
     assert not abandoned.state
 
 
+@kernels_in_full_run
 @on_ranks(2)
 def test_reentrant_checkpoints_of_a_shared_layer(group):
     ours, sharded, plain, optimizer = twins(group)
@@ -218,6 +223,7 @@ def saved_model():
     return model
 
 
+@kernels_in_full_run
 @on_ranks(4)
 def test_a_checkpoint_loads_at_another_world_size(group, tmp_path):
     ours, plain = saved_model(), saved_model()

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from rank_support import Traffic, on_ranks, place, uneven
+from rank_support import Traffic, kernels_in_full_run, on_ranks, place, uneven
 from support import DEVICE, assert_same, randn
 from torch.testing import assert_close
 
@@ -57,6 +57,7 @@ def test_equals_one_process(group, form):
     assert_close(ours.whole_weight(), plain.weight.cpu())
 
 
+@kernels_in_full_run
 @on_ranks(4)
 def test_a_fused_update_resumes_at_another_world_size(group, tmp_path):
     def step(tables, rows, factor):

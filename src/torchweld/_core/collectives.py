@@ -9,6 +9,7 @@ from torch import Tensor
 from torchweld._core.versions import all_gather_single
 
 Group = Any  # A process group, or None for all ranks. Builds without torch.distributed lack the class.
+_transfers = 0
 
 
 def has_ranks() -> bool:
@@ -35,6 +36,22 @@ def stacked_over_ranks(tensor: Tensor, group: Group) -> Tensor:
     out = tensor.new_empty(dist.get_world_size(group), *tensor.shape)
     all_gather_single(out.view(-1), tensor.detach().contiguous().view(-1), group)
     return out
+
+
+def count_transfer() -> None:
+    """Backends count their collectives, but not sends, receives or reads of a peer's memory."""
+    global _transfers
+    _transfers += 1
+
+
+def collectives_issued() -> int | None:
+    """How many this process has issued in all its groups, transfers included. None if a backend keeps no count."""
+    groups: Any = dist.distributed_c10d._world.pg_map
+    try:
+        backends = [group._get_backend(device) for group in groups for device in group._device_types]
+        return _transfers + sum(backend._get_sequence_number_for_group() for backend in backends)
+    except RuntimeError:
+        return None
 
 
 def chunk_of(count: int, rank: int, ranks: int) -> range:

@@ -64,11 +64,23 @@ class Bucket:
 
     def clear(self) -> None:
         self.collect()
-        self._seen, self._fresh = [False] * len(self.params), True
+        self._seen = [False] * len(self.params)
+        self._fresh, self.summed_over_replicas = True, False
+
+    @property
+    def holds_gradients(self) -> bool:
+        return self._in_flight is not None or not self._fresh
+
+    def fits_its_parameters(self) -> bool:
+        dtype, device = self._weights.dtype, self._weights.device
+        return all(param.dtype is dtype and param.device == device for param in self.params)
 
     def scatter_gradients(self) -> None:
         """Takes the parameters' gradients from them, and starts to sum them over the ranks."""
         self.collect()
+        if self.summed_over_replicas:  # More gradients follow a norm. The replicas will be summed again.
+            self._sums.div_(self._mesh.size(0))
+            self.summed_over_replicas = False
         present = [param.grad is not None for param in self.params]
         zeros, pieces = self._weights.new_zeros(self._ranks * _ALIGNMENT), []
         for param, gap in zip(self.params, self._gaps, strict=True):
@@ -104,6 +116,7 @@ class Bucket:
 
     def sum_over_replicas(self) -> Any:
         self.collect()
+        self.summed_over_replicas = True
         return dist.all_reduce(self._sums, group=self._mesh.get_group(0), async_op=True)
 
     def gradients(self) -> list[Tensor | None]:

@@ -33,6 +33,7 @@ class _Sharded(FusedOptimizer):
         mesh: Any = None,
         bucket_cap_mb: float = 25.0,
         reduce_dtype: torch.dtype | None = None,
+        overlap: bool = True,
         **kwargs: Any,
     ) -> None:
         check_positive("bucket_cap_mb", bucket_cap_mb)
@@ -47,6 +48,7 @@ class _Sharded(FusedOptimizer):
             world: Any = dist.group.WORLD
             mesh = DeviceMesh.from_group(world, self._params()[0].device.type)
         self._reducer = Reducer(mesh, bucket_cap_mb * 2**20, reduce_dtype)
+        self._reducer.overlaps = overlap
         self._reduced: dict[Tensor, Tensor | None] = {}
         self._own_masks: dict[Tensor, Tensor] = {}
         self._reducer.adopt(self._params())
@@ -82,6 +84,16 @@ class _Sharded(FusedOptimizer):
         super().zero_grad(set_to_none)
         self._reducer.clear()
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As the plain optimizer's. It takes shards, or whole tensors."""
+        self._reducer.follow_casts()
+        super().load_state_dict(state_dict)
+
+    def _reduce(self) -> dict[Tensor, Tensor | None]:
+        """Finishes the reduction, and returns the shards of the mean gradients. Every rank must call it."""
+        self._reducer.adopt(self._params())
+        return self._reducer.gradients()
+
     def _target(self, param: Tensor) -> Tensor:
         if param in self._reducer.shards:
             return self._reducer.shards[param]
@@ -106,9 +118,7 @@ class _Sharded(FusedOptimizer):
                 f"{type(self).__name__} unscales and clips in its step: "
                 "use torchweld.optim.GradScaler and max_grad_norm, and do not call unscale_"
             )
-        reducer = self._reducer
-        reducer.adopt(self._params())
-        self._reduced = reducer.gradients()
+        reducer, self._reduced = self._reducer, self._reduce()
         for bucket in reducer.buckets:
             bucket.read_weights()
         super()._step()
@@ -126,6 +136,8 @@ class ShardedAdam(_Sharded, Adam):  # type: ignore[misc]
         mesh: A DeviceMesh of shape `(shards,)` or `(replicas, shards)`. By default all ranks hold a shard.
         bucket_cap_mb: Gradients travel in buckets of about this many MiB.
         reduce_dtype: The dtype in which they travel; by default their own. Several backward passes add up in fp32.
+        overlap: Send buckets during backward when the model has no collective left to issue in it. Set it to False if
+            the model communicates from a tensor hook or by its own sends and receives, which the optimizer cannot see.
     """
 
 

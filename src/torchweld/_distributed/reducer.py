@@ -1,55 +1,64 @@
-"""Sends buckets of gradients on their way during backward, in the same order on every rank."""
+"""Sorts parameters into buckets, reduce-scatters their gradients, and gathers their new values."""
 
-import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweld._distributed.bucket import Bucket
+from torchweld._distributed.sender import BucketSender, check_replicated
 from torchweld.optim.multi_tensor import unflatten
 
-_HOOKS = WeakIdKeyDictionary()  # By parameter, so that a new optimizer takes it over from an old one.
 _BUCKETS_IN_FLIGHT = 2
 
 
-def _on_gradient(reducer: "weakref.ref[Reducer]", param: Tensor) -> None:
-    if (alive := reducer()) is not None:
-        alive.arrived(param)
-
-
-class Reducer:
-    """A round reduces every bucket once. Each backward outside `no_sync` is one round."""
+class Reducer(BucketSender):
+    """The traffic of a sharded optimizer. `shards` holds each parameter's rows on this rank, as a DTensor."""
 
     def __init__(self, mesh: Any, bucket_bytes: float, reduce_dtype: torch.dtype | None) -> None:
+        super().__init__()
         self.mesh, self._bucket_bytes, self._reduce_dtype = mesh, bucket_bytes, reduce_dtype
         self.buckets: list[Bucket] = []
         self.shards: dict[Tensor, Tensor] = {}
-        self.syncs = True
-        self._homes: dict[Tensor, int] = {}
-        self.clear()
 
     def adopt(self, params: Iterable[Tensor]) -> None:
         """Takes on the trainable parameters that are new to it, with the first rank's values."""
+        self.follow_casts()
         new = [
             param
             for param in dict.fromkeys(params)
             if param.requires_grad and param.numel() and param not in self.shards
         ]
-        for members in self._sort(reversed(new)):  # Backward meets the last layers first.
+        if not new:
+            return
+        check_replicated(new, self.mesh.get_all_groups())
+        buckets = list(self._sort(reversed(new)))  # Backward meets the last layers first.
+        for members in buckets:
             self._broadcast(members)
-            bucket = Bucket(members, self.mesh, self._reduce_dtype)
-            self.shards.update(zip(members, bucket.shards, strict=True))
-            self._homes.update(dict.fromkeys(members, len(self.buckets)))
-            self.buckets.append(bucket)
-        for param in new:
-            if param in _HOOKS:
-                _HOOKS[param].remove()
-            _HOOKS[param] = param.register_post_accumulate_grad_hook(functools.partial(_on_gradient, weakref.ref(self)))
+        self._add_buckets(buckets)
+        self.settled = False  # On every rank, though only some may have gradients for the new parameters.
+
+    def follow_casts(self) -> None:
+        """Makes the buckets anew if the model has changed its dtype, as `model.half()` does. It sends nothing."""
+        if all(bucket.fits_its_parameters() for bucket in self.buckets):
+            return
+        params = list(self.shards)
+        if any(param.device != self.shards[param].device for param in params):
+            raise RuntimeError("the parameters have left their device: move the model before making the optimizer")
+        if any(bucket.holds_gradients for bucket in self.buckets):
+            raise RuntimeError("the model was cast between backward and the step: step or call zero_grad first")
+        self.buckets, self.shards = [], {}
+        self._add_buckets(self._sort(params))
+
+    _before_round = follow_casts
+
+    def _add_buckets(self, buckets: Iterable[list[Tensor]]) -> None:
+        for members in buckets:
+            self.buckets.append(Bucket(members, self.mesh, self._reduce_dtype))
+            self.shards.update(zip(members, self.buckets[-1].shards, strict=True))
+        self.watch([bucket.params for bucket in self.buckets])
 
     def _sort(self, params: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         filling: dict[torch.dtype, list[Tensor]] = {}
@@ -70,41 +79,28 @@ class Reducer:
         for param, values in zip(params, unflatten(flat, params), strict=True):
             param.copy_(values)
 
+    def _send(self, index: int) -> None:
+        if index >= _BUCKETS_IN_FLIGHT:
+            self.buckets[index - _BUCKETS_IN_FLIGHT].collect()
+        self.buckets[index].scatter_gradients()
+
     def clear(self) -> None:
         for bucket in self.buckets:
             bucket.clear()
-        self._awaited: list[set[Tensor]] | None = None  # By bucket, while a round is open.
-        self._sent, self._settled = 0, False
+        self.drop_round()
+        self.settled = False
 
-    def arrived(self, param: Tensor) -> None:
-        self._settled = False
-        if not self.syncs:
-            return
-        if self._awaited is None:
-            self._awaited = [{param for param in bucket.params if param.requires_grad} for bucket in self.buckets]
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish_round)
-        self._awaited[self._homes[param]].discard(param)
-        while self._sent < len(self.buckets) and not self._awaited[self._sent]:
-            self._send_next()
-
-    @torch.no_grad()
-    def _send_next(self) -> None:
-        if self._sent >= _BUCKETS_IN_FLIGHT:
-            self.buckets[self._sent - _BUCKETS_IN_FLIGHT].collect()
-        self.buckets[self._sent].scatter_gradients()
-        self._sent += 1
-
-    def _finish_round(self) -> None:
-        while self._sent < len(self.buckets):
-            self._send_next()
-        self._awaited, self._sent, self._settled = None, 0, True
+    def flush(self) -> None:
+        """Sends the gradients that are still with their parameters. Every rank must call it."""
+        if not self.settled or any(param.grad is not None for param in self.shards):
+            self.drop_round()
+            self.finish_round()
 
     def gradients(self) -> dict[Tensor, Tensor | None]:
         """This rank's shard of each parameter's mean gradient, or None where no rank had one."""
-        if not self._settled or any(param.grad is not None for param in self.shards):
-            self._finish_round()
+        self.flush()
         if self.mesh.ndim == 2:
-            for work in [bucket.sum_over_replicas() for bucket in self.buckets]:
+            for work in [bucket.sum_over_replicas() for bucket in self.buckets if not bucket.summed_over_replicas]:
                 work.wait()
         return {
             param: grad

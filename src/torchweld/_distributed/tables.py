@@ -78,6 +78,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
         self.local = EmbeddingTables(
             [self.num_embeddings[table] for table in self._own] or [1], embedding_dim, *args, **kwargs
         )
+        vars(self.local.weight)["_torchweld_per_rank"] = True  # Whatever averages gradients refuses it.
         self.register_state_dict_post_hook(_save_by_table)
         self.register_load_state_dict_pre_hook(_load_by_table)
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchweld._core.collectives import Group, stacked_over_ranks
+from torchweld._core.collectives import Group, count_transfer, stacked_over_ranks
 
 
 class Transfer(NamedTuple):
@@ -45,6 +45,7 @@ class SendReceive(Transport):
             dist.P2POp(dist.irecv, rows, group=self.group, group_peer=move.source)
             for move, rows in zip(receives, incoming, strict=True)
         ]
+        count_transfer()
         for work in dist.batch_isend_irecv(operations) if operations else ():
             work.wait()
         return [rows.to(no_rows.device) for rows in incoming]
@@ -86,6 +87,7 @@ class PeerMemory(AllGather):
             group: Any = self.group or dist.group.WORLD
             self._peers = symmetric.rendezvous(self._memory, group)
         self._peers.get_buffer(self._peers.rank, mailbox.shape, mailbox.dtype).copy_(mailbox)
+        count_transfer()
         self._peers.barrier(0)
         incoming = [
             self._peers.get_buffer(source, mailbox.shape, mailbox.dtype)[rows].clone() for source, rows in wanted

@@ -1,6 +1,8 @@
 """What Apex's optimizers share: their state's layout, how it loads, and how a step finds its lists."""
 
 import copy
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -111,12 +113,16 @@ class ListOptimizer(Optimizer):
         columns = {name: [state[name] for state in states] for name in self._moments}
         return {"target": params, "grad": grads, **columns}
 
-    def _columns_by_precision(self, params: Sequence[Tensor]) -> Iterator[dict[str, Sequence[Tensor]]]:
-        if mastered := list(filter(self._keeps_master, params)):
-            yield self._columns(mastered) | {"master": [self.state[param][MASTER] for param in mastered]}
-            params = [param for param in params if not self._keeps_master(param)]
-        if params:
-            yield self._columns(params)
+    def _columns_by_precision(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor] | None = None
+    ) -> Iterator[dict[str, Sequence[Tensor]]]:
+        """The parameters with masters, and then the others."""
+        mastered = list(map(self._keeps_master, params))
+        for has_masters in sorted(set(mastered), reverse=True):
+            chosen = mastered if has_masters else list(map(operator.not_, mastered))
+            some = list(itertools.compress(params, chosen))
+            columns = self._columns(some, grads and list(itertools.compress(grads, chosen)))
+            yield columns | ({"master": [self.state[param][MASTER] for param in some]} if has_masters else {})
 
     def _count_step(self, group: ParamGroup, skip: Tensor | None = None) -> None:
         if not self.capturable:

@@ -1,5 +1,6 @@
 """LAMB."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -47,11 +48,13 @@ class FusedLAMB(ListOptimizer):
 
     def _update(self, gain: Tensor | float, skip: Tensor | None) -> None:
         stepping, limit = self._stepping(), self.defaults["max_grad_norm"]
-        if limit and (grads := [placed_like(param.grad, param) for _, params in stepping for param in params]):
-            gain = gain * _updates.clip_factor(_updates.squares(grads, gain).sum().sqrt(), limit)
-        for group, params in stepping:
+        grads = [[placed_like(param.grad, param) for param in params] for _, params in stepping]
+        if limit and any(grads):
+            norm = _updates.squares(list(itertools.chain(*grads)), gain).sum().sqrt()
+            gain = gain * _updates.clip_factor(norm, limit)
+        for (group, params), placed in zip(stepping, grads, strict=True):
             self._count_step(group, skip)
-            for columns in self._columns_by_precision(params):
+            for columns in self._columns_by_precision(params, placed):
                 _updates.lamb(columns, group, self.adam_w_mode, self.use_nvlamb, gain, skip)
 
     @torch._disable_dynamo

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from apex.optimizers._base import Closure, evaluate
+from apex.optimizers._base import MASTER, Closure, evaluate
 from apex.optimizers.fused_lamb import FusedLAMB
 from torchweld._interop import ParamGroup
 
@@ -41,6 +41,19 @@ class FusedMixedPrecisionLamb(FusedLAMB):
     @property
     def reduced_precision_dtype(self) -> torch.dtype | None:
         return self._master_dtype if self._master_dtype.itemsize == 2 else None
+
+    @reduced_precision_dtype.setter
+    def reduced_precision_dtype(self, dtype: torch.dtype | None) -> None:
+        self._master_dtype = dtype or torch.float32
+
+    @property
+    def param_groups_full_precision(self) -> list[dict[str, list[Tensor | None]]]:
+        """Each parameter's master, or None if it has none."""
+
+        def master(param: Tensor) -> Tensor | None:
+            return self._state_of(param)[MASTER] if self._keeps_master(param) else None
+
+        return [{"params": list(map(master, group["params"]))} for group in self.param_groups]
 
     def _place_counters(self, group: ParamGroup) -> None:
         group.setdefault("step", self._first_step)

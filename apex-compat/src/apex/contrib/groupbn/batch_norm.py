@@ -20,3 +20,4 @@ class BatchNorm2d_NHWC(SyncBatchNorm):
         group = None if bn_group == 1 else create_syncbn_process_group(bn_group)
         super().__init__(num_features, process_group=group, channel_last=not torch_channels_last, fuse_relu=fuse_relu)
         self.bn_group, self._over_any_ranks = bn_group, bn_group != 1
+        self.max_cta_per_sm, self.cta_launch_margin, self.multi_stream = max_cta_per_sm, cta_launch_margin, multi_stream

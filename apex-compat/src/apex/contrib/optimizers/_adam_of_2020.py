@@ -69,7 +69,7 @@ class AdamOf2020(GloballyScaled):
     def revert_step(self) -> None:
         """Drops the gradients of a step that is still to come, or else undoes the last one unless it was skipped."""
         reducer, inner = self._reducer, self._inner
-        pending = reducer._settled or any(param.grad is not None for param in reducer.shards)
+        pending = reducer.settled or any(param.grad is not None for param in reducer.shards)
         if self._can_undo and not pending:
             for group in inner.param_groups:
                 for param in group["params"]:

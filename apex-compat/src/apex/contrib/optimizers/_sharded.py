@@ -83,12 +83,9 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def _scaled_norm(self, parameters: Iterable[Tensor] | None = None, norm_type: float = 2.0) -> Tensor:
         """It finishes the reduction. Every rank must call it."""
-        grads = {param: grad for param, grad in self._reducer.gradients().items() if grad is not None}
+        grads = {param: grad for param, grad in self._inner._reduce().items() if grad is not None}
         chosen = grads.values() if parameters is None else [grads[param] for param in parameters if param in grads]
-        norm = multi_tensor.norm(list(chosen), float(norm_type)).to(self._device) * self._sum_factor
-        if (mesh := self._reducer.mesh).ndim == 2:  # The step sums the replicas again.
-            multi_tensor.scale(list(grads.values()), 1 / mesh.size(0), out=list(grads.values()))
-        return norm
+        return multi_tensor.norm(list(chosen), float(norm_type)).to(self._device) * self._sum_factor
 
     def _numbers(self, group: ParamGroup) -> ParamGroup:
         return {name: group[name] for name in self.defaults.keys() - {"max_grad_norm"}}
@@ -140,11 +137,16 @@ class ShardedOptimizer(Optimizer):
         stacked = stacked_over_ranks(rows.flatten().view(torch.uint8), mesh.get_group(mesh.ndim - 1))
         return stacked.flatten().view(rows.dtype).view(ranks * len(rows), *shard.shape[1:])[: len(shard)]
 
+    def _steps_taken(self) -> Tensor:
+        """On the device, with no sync. Skipped steps do not count."""
+        counts = [state["step"] for state in self._inner.state.values() if state]
+        return torch.stack([torch.zeros((), device=self._device), *counts]).max().int().reshape(1)
+
     def state_dict(self, *, state_dict_format: int | None = None, gather_on_root: bool | None = None) -> dict[str, Any]:
         """Apex's format 2: whole tensors on the CPU, for any count of ranks. Every rank must call it, and gets it."""
         if state_dict_format not in (None, 2) or gather_on_root is False:
             raise NotImplementedError("only format 2 is written, which holds whole tensors")
-        step = max((int(state["step"]) for state in self._inner.state.values() if state), default=0)
+        step = int(self._steps_taken())
         state: dict[Any, Any] = {"step": step, **dict(enumerate(map(self._whole_state, self.parameters())))}
         return {"state": state, "param_groups": super().state_dict()["param_groups"], "format": 2}
 

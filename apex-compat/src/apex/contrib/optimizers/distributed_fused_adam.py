@@ -124,7 +124,30 @@ class DistributedFusedAdam(AdamOf2020):
 
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"weight_decay": weight_decay}, build, average_grad_sync)
-        self._reducer.syncs = overlap_grad_sync
+        self.overlap_grad_sync, self.overlap_param_sync = overlap_grad_sync, overlap_param_sync
+        self.grad_sync_dtype, self.param_sync_dtype = grad_sync_dtype or dtype, param_sync_dtype or dtype
+        self.contiguous_param_buffer, self.contiguous_grad_buffer = contiguous_param_buffer, contiguous_grad_buffer
+        self.store_params, self.store_param_remainders = store_params, store_param_remainders
+        self.with_scaled_states, self.nccl_ub, self.capturable = with_scaled_states, nccl_ub, capturable
+        self.average_grad_sync, self.pipeline_size, self.device = average_grad_sync, pipeline_size, self._device
+        self.process_group = process_group or dist.group.WORLD
+        self.distributed_process_group = distributed_process_group or self.process_group
+        self.redundant_process_group = redundant_process_group
+        self.process_group_size = place_in(self.process_group)[1]
+        self.distributed_rank, self.distributed_size = place_in(self.distributed_process_group)
+        self.redundant_size = self.process_group_size // self.distributed_size
+
+    @property
+    def overlap_grad_sync(self) -> bool:
+        """Whether backward sends the gradients. Programs assign it."""
+        return self._reducer.syncs
+
+    @overlap_grad_sync.setter
+    def overlap_grad_sync(self, overlaps: bool) -> None:
+        self._reducer.syncs = overlaps
+
+    def parameter(self, param_group_id: int, param_id: int) -> Tensor:
+        return self.param_groups[param_group_id]["params"][param_id]
 
     def init_params(self, params: Any = None, dtype: torch.dtype | None = None, **sync_dtypes: Any) -> None:
         """The buckets are laid out already."""
@@ -139,11 +162,9 @@ class DistributedFusedAdam(AdamOf2020):
     def grad_buffer_view(self, param: Tensor) -> Tensor:
         raise NotImplementedError("there is no buffer of whole gradients: let them accumulate in param.grad")
 
-    @torch.no_grad()
     def grad_sync(self) -> None:
-        """Sends the gradients that `no_sync` held back."""
-        if any(param.grad is not None for param in self._reducer.shards):
-            self._reducer._finish_round()
+        """Sends the gradients that `no_sync` held back. Every rank must call it."""
+        self._reducer.flush()
 
     def param_sync(self) -> None:
         """Every step ends with it."""

@@ -25,6 +25,8 @@ class PeerMemoryPool:
     The memory is torch's symmetric memory on the current GPU, or with no GPU a mapped file. It is taken at first use.
     """
 
+    alignment = _ALIGNMENT
+
     def __init__(self, static_size: int, dynamic_size: int, peer_ranks: Sequence[int] | None = None) -> None:
         rank, ranks = place_in(None)
         local = min(torch.cuda.device_count() or ranks, ranks)

@@ -22,6 +22,7 @@ class TransducerJoint(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.pack_output, self.relu, self.dropout, self.dropout_prob = pack_output, relu, dropout, dropout_prob
+        self.opt, self.fwd_tile_size = opt, fwd_tile_size
         self.mask_probe: list[Tensor] | None = [] if probe_mask and (relu or dropout) else None
 
     def forward(
@@ -47,7 +48,7 @@ class TransducerLoss(torch.nn.Module):
 
     def __init__(self, fuse_softmax_backward: bool = True, opt: int = 1, packed_input: bool = False) -> None:
         super().__init__()
-        self.packed_input = packed_input
+        self.fuse_softmax_backward, self.opt, self.packed_input = fuse_softmax_backward, opt, packed_input
 
     def forward(
         self, x: Tensor, label: Tensor, f_len: Tensor, y_len: Tensor, blank_idx: int,
