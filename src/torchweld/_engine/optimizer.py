@@ -147,6 +147,10 @@ class FusedOptimizer(Optimizer):
         states.complete_state(state, target, slots)
         return {name: state[name] for name in slots}
 
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. In a process group, the remainders of `precision="remainder"` are int32 copies."""
+        return states.sendable(Optimizer.state_dict(self))
+
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but the whole dict is checked first, and state keeps its own dtype."""
