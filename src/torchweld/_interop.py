@@ -40,7 +40,9 @@ from torchweld._transformer.masks import check_masks, merge_masks
 from torchweld.compat.deepspeed._handed import clipped_scale, handed
 from torchweld.optim._adagrad import adagrad_rule
 from torchweld.optim._adam import beta_numbers, check_betas, direction, moments, rate
-from torchweld.optim._lamb import advance_moments, apply_trusted, trust_ratio
+from torchweld.optim._lamb import lamb as apply_trusted
+from torchweld.optim._lamb import lamb_moments as advance_moments
+from torchweld.optim._lamb import trust_ratio
 from torchweld.optim._novograd import novograd_rule
 from torchweld.optim._sgd import sgd_rule
 

@@ -85,8 +85,8 @@ class Bucket:
         run: Any = reference.line_sums
         if self.on_kernels:
             from torchweld._engine.line_kernels import line_sums as run
-        gains = self._here(self.controls.unscale), self._here(self.controls.clip)
-        return run(self._columns[name], shapes, name == "grad", self.flags, *gains)
+        scales = self._here(self.controls.unscale), self._here(self.controls.clip)
+        return run(self._columns[name], shapes, name == "grad", self.flags, *scales)
 
     def _here(self, scalar: Tensor | None) -> Tensor | None:
         return scalar if scalar is None or scalar.device == self.device else scalar.to(self.device)
@@ -108,7 +108,7 @@ class Bucket:
         columns, controls = self._columns, self.controls
         if flags is None:
             flags = self.flags if target == "target" else NO_FLAGS
-        treated = grad == "grad"
+        is_gradient = grad == "grad"
         sweep = Sweep(
             rule, flags, columns[target], columns.get(flags.precision or ""), columns[grad],
             columns["mask"] if flags.masked else None,
@@ -116,7 +116,7 @@ class Bucket:
             tuple(part._replace(column=columns[part.column]) for part in spread),
             tuple(columns[name] for name in scalars), sums, self._places,
             controls.numbers(self.device, self.dtype) if controls.numbers else None, controls.names,
-            self._here(controls.unscale) if treated else None, self._here(controls.clip) if treated else None,
+            self._here(controls.unscale) if is_gradient else None, self._here(controls.clip) if is_gradient else None,
             self._here(controls.skip), terms, largest,
         )  # fmt: skip
         return self._backend.run(sweep)

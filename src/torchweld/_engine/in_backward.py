@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchweld._engine.rows import RowGradient
+from torchweld._engine.row_update import RowGradient
 
 _ATTRIBUTE = "_torchweld_updater"
 _HANDLES = itertools.count()

@@ -15,10 +15,18 @@ from torch import Tensor
 from torchweld._core.launch import Kernel, cdiv
 from torchweld._engine import kernel_math, observers, tables
 from torchweld._engine.rounding_kernels import join_weight, nearest, split_remainder, stochastic
-from torchweld._engine.rule import Sweep, record_type, treat_gradient
+from torchweld._engine.rule import Sweep, preprocess_gradient, record_type
 
 CHUNK, WARPS = 4096, 8
 _MOST_TERMS = tl.constexpr(4)
+# The rules that serve several ops, by what a reader of a profile would look for.
+_OP_NAMES = {"square_gradient": "l2_norm", "absolute_gradient": "max_norm", "take_gradient": "scale_copy"}
+
+
+def op_name(rule: Any) -> str:
+    """The first words of the name of a kernel that runs this compiled rule."""
+    name = rule.fn.__name__.lstrip("_").removesuffix("_rule").removesuffix("_step")
+    return _OP_NAMES.get(name, name)
 
 
 @functools.cache
@@ -31,7 +39,7 @@ def compile_rule(function: Callable[..., Any]) -> Any:
     return triton.jit(types.FunctionType(function.__code__, scope, function.__name__))
 
 
-treat = compile_rule(treat_gradient)
+preprocess = compile_rule(preprocess_gradient)
 
 
 class Column:
@@ -67,12 +75,12 @@ def address(column: tl.tensor, owner: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_gain(pointer: tl.tensor) -> tl.tensor:
+def load_scale(pointer: tl.tensor) -> tl.tensor:
     if pointer is None:
-        gain = tl.full((), 1.0, tl.float32)
+        scale = tl.full((), 1.0, tl.float32)
     else:
-        gain = tl.load(pointer).to(tl.float32)
-    return gain
+        scale = tl.load(pointer).to(tl.float32)
+    return scale
 
 
 @triton.jit
@@ -110,7 +118,7 @@ def _broadcast(spread: tl.tuple, start: tl.tensor, mask: tl.tensor, COUNT: tl.co
 
 
 @triton.jit
-def _visit(
+def _apply_rule(
     pointers: tl.tuple,
     spread: tl.tuple,
     start: tl.tensor,
@@ -125,7 +133,7 @@ def _visit(
     t, h, unscale, clip, seed = context
     weight = tl.load(pointers[0], mask=mask)
     p = join_weight(weight, tl.load(pointers[1], mask=mask), ON)
-    g = treat(tl.load(pointers[2], mask=mask).to(tl.float32), unscale, clip, ON)
+    g = preprocess(tl.load(pointers[2], mask=mask).to(tl.float32), unscale, clip, ON)
     if ON.masked:
         kept = tl.load(pointers[len(pointers) - 1], mask=mask) != 0
         p, g = tl.where(kept, p, 0.0), tl.where(kept, g, 0.0)
@@ -165,8 +173,8 @@ def _visit(
     return totals
 
 
-@Kernel
-def _sweep(
+@Kernel.named(lambda RULE: f"{op_name(RULE)}_step_kernel")
+def multi_tensor_step_kernel(
     owners: tl.tensor,
     firsts: tl.tensor,
     sizes: tl.tensor,
@@ -190,6 +198,11 @@ def _sweep(
     INDEX: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Applies a rule to one chunk of one tensor, and writes the result or the chunk's share of some sums.
+
+    One launch serves all the tensors, and unscaling, clipping, masks and rounding share its one pass over memory. A
+    whole, aligned chunk takes 16-byte loads with no mask.
+    """
     chunk = tl.program_id(0).to(tl.int64)
     owner = tl.load(owners + chunk)
     start = (chunk - tl.load(firsts + owner)) * CHUNK
@@ -223,14 +236,14 @@ def _sweep(
     seed = tl.load(identities + owner) << 32
     if len(scalars) > 0:
         seed += t[0].to(tl.int64)
-    context = (t, RECORD(*h), load_gain(unscale), load_gain(clip), seed)
+    context = (t, RECORD(*h), load_scale(unscale), load_scale(clip), seed)
 
     if misaligned == 0:
         wide: tl.tuple = ()
         for index in tl.static_range(len(columns)):
             base = tl.multiple_of(addresses[index].to(columns[index].dtype), 16)
             wide = wide + (base + start + tl.arange(0, CHUNK),)
-        totals = _visit(wide, sources, start, None, context, RULE, ON, TERMS, LARGEST)
+        totals = _apply_rule(wide, sources, start, None, context, RULE, ON, TERMS, LARGEST)
     else:
         # Smaller blocks keep this rare path from setting the kernel's register count.
         totals = tl.zeros((_MOST_TERMS,), tl.float32)
@@ -239,7 +252,9 @@ def _sweep(
             narrow: tl.tuple = ()
             for index in tl.static_range(len(columns)):
                 narrow = narrow + (addresses[index].to(columns[index].dtype) + first + lane,)
-            more = _visit(narrow, sources, first, lane < (end - first).to(tl.int32), context, RULE, ON, TERMS, LARGEST)
+            more = _apply_rule(
+                narrow, sources, first, lane < (end - first).to(tl.int32), context, RULE, ON, TERMS, LARGEST
+            )
             totals = _merge(totals, more, LARGEST)
     if TERMS > 0:
         term = tl.arange(0, _MOST_TERMS)
@@ -247,9 +262,10 @@ def _sweep(
 
 
 @Kernel
-def _total_chunks(
+def multi_tensor_step_total_kernel(
     partials: tl.tensor, firsts: tl.tensor, sums: tl.tensor, TERMS: tl.constexpr, LARGEST: tl.constexpr
 ) -> None:
+    """Adds up each tensor's partial sums. A second launch, in place of atomics, makes norms repeat bit for bit."""
     owner, term = tl.program_id(0) // TERMS, tl.program_id(0) % TERMS
     end = tl.load(firsts + owner + 1)
     totals = tl.zeros((2048,), tl.float32)
@@ -270,7 +286,7 @@ def run(sweep: Sweep) -> Tensor | None:
         for source, spans, periods in sweep.spread
     )
     partials = owners.new_empty(len(owners), terms, dtype=torch.float32) if terms else None
-    _sweep(
+    multi_tensor_step_kernel(
         len(owners), owners, firsts, sizes, *sweep.places, columns, spread,
         tuple(part.addresses for part in sweep.scalars), sweep.sums, sweep.numbers,
         sweep.unscale, sweep.clip, sweep.skip, partials,
@@ -281,5 +297,5 @@ def run(sweep: Sweep) -> Tensor | None:
     if partials is None:
         return None
     sums = partials.new_empty(len(target.sizes), terms)
-    _total_chunks(sums.numel(), partials, firsts, sums, TERMS=terms, LARGEST=sweep.largest)
+    multi_tensor_step_total_kernel(sums.numel(), partials, firsts, sums, TERMS=terms, LARGEST=sweep.largest)
     return sums

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchweld._core.launch import Kernel, cdiv
 from torchweld._engine import tables
-from torchweld._engine.kernels import Column, address, load_gain, treat
+from torchweld._engine.kernels import Column, address, load_scale, preprocess
 from torchweld._engine.rule import Flags
 
 _ROW_TILE = {"LINES": 8, "STEP": 512, "num_warps": 8}
@@ -17,7 +17,7 @@ _COLUMN_TILE = {"LINES": 32, "STEP": 128, "num_warps": 8}
 
 
 @Kernel
-def _line_sums(
+def adafactor_step_line_sums_kernel(
     owners: tl.tensor,
     shapes: tl.tensor,
     column: tl.tensor,
@@ -30,12 +30,13 @@ def _line_sums(
     LINES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """Sums rows or columns of squared gradients, for many tensors in one launch. The squares are never stored."""
     owner = tl.load(owners + tl.program_id(0))
     shape = shapes + owner * 5
     first_program, first_line, lines = tl.load(shape), tl.load(shape + 1), tl.load(shape + 2)
     length, inner = tl.load(shape + 3), tl.load(shape + 4)
     source = address(column, owner).to(column.dtype)
-    before, after = load_gain(unscale), load_gain(clip)
+    before, after = load_scale(unscale), load_scale(clip)
     line = (tl.program_id(0) - first_program) * LINES + tl.arange(0, LINES)
     # Whichever axis is adjacent in memory comes last, so that loads coalesce.
     if ADJACENT:
@@ -49,7 +50,7 @@ def _line_sums(
         offset = first + along if ADJACENT else (first + along) * inner
         x = tl.load(source + starts + offset, mask=live & (first + along < length), other=0.0).to(tl.float32)
         if SQUARE:
-            x = treat(x, before, after, ON)
+            x = preprocess(x, before, after, ON)
             x *= x
         totals += x
     tl.store(sums + first_line + line, tl.sum(totals, 1 if ADJACENT else 0), mask=line < lines)
@@ -75,7 +76,7 @@ def line_sums(
         for value in (*first, count, *shape[1:])
     ]
     sums = torch.empty(sum(lines), dtype=torch.float32, device=device)
-    _line_sums(
+    adafactor_step_line_sums_kernel(
         sum(programs), tables.owners(programs, device), tables.integers(table, device), column.addresses,
         unscale, clip, sums, ON=flags, SQUARE=square, ADJACENT=adjacent, **tile,
     )  # fmt: skip

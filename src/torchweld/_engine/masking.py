@@ -40,7 +40,7 @@ class Masks:
         return mask
 
 
-def _keep(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def apply_mask(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return p, ()
 
 
@@ -49,7 +49,7 @@ def _keep(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any
 def zero_masked_(tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
     columns = {"target": tensors, "grad": tensors, "mask": masks}
     for bucket in _SORTER.sort(columns, lambda: columns, Flags(masked=True)).buckets_at(columns):
-        bucket.update(_keep)
+        bucket.update(apply_mask)
     torch.autograd.graph.increment_version(tensors)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchweld._core.precision import upcast
 from torchweld._core.random import random_bits
-from torchweld._engine.rule import Flags, Sweep, record_type, treat_gradient
+from torchweld._engine.rule import Flags, Sweep, preprocess_gradient, record_type
 
 _SMALLEST_NORMAL_HALF = 2.0**-14
 
@@ -48,10 +48,10 @@ def join_weight(weight: Tensor, low_bits: Tensor | None, precision: str | None) 
 
 
 def _gradient(grad: Tensor, flags: Flags, unscale: Tensor | None, clip: Tensor | None) -> Tensor:
-    return treat_gradient(upcast(grad), 1 if unscale is None else unscale, 1 if clip is None else clip, flags)
+    return preprocess_gradient(upcast(grad), 1 if unscale is None else unscale, 1 if clip is None else clip, flags)
 
 
-def _visit(sweep: Sweep, index: int) -> Tensor | None:
+def _apply_rule(sweep: Sweep, index: int) -> Tensor | None:
     flags, weight = sweep.flags, sweep.target[index]
     row, identity = sweep.places[0][index], sweep.places[1][index]
     low_bits = None if sweep.low_bits is None else sweep.low_bits[index]
@@ -93,7 +93,7 @@ def _visit(sweep: Sweep, index: int) -> Tensor | None:
 
 
 def run(sweep: Sweep) -> Tensor | None:
-    totals = [_visit(sweep, index) for index in range(len(sweep.target))]
+    totals = [_apply_rule(sweep, index) for index in range(len(sweep.target))]
     return torch.stack([total for total in totals if total is not None]) if sweep.terms else None
 
 

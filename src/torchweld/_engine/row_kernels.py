@@ -5,6 +5,8 @@ inside a span is summed and applied there. A span passes the sums of the runs th
 which is the same kernel on those far fewer entries.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -13,10 +15,10 @@ from torch import Tensor
 from torchweld._core.kernels import load
 from torchweld._core.launch import Kernel, cdiv, dense, next_power_of_2
 from torchweld._engine import observers
-from torchweld._engine.kernels import compile_rule, load_gain
+from torchweld._engine.kernels import compile_rule, load_scale, op_name
 from torchweld._engine.rounding_kernels import nearest, stochastic_rows
-from torchweld._engine.rows import RowGradient, RowUpdate
-from torchweld._engine.rule import record_type
+from torchweld._engine.row_update import RowGradient, RowUpdate
+from torchweld._engine.rule import record_type, take_gradient
 
 _TILE_AREA = 512
 
@@ -43,8 +45,14 @@ def _item(order: tl.tensor, place: tl.tensor, count: tl.tensor) -> tl.tensor:
     return item
 
 
-@Kernel
-def _walk_spans(
+def _name(RULE: Any) -> str:
+    """A lookup's dense gradient is the same sum by rows, with a rule that only stores it."""
+    is_gradient = RULE.fn.__name__ == take_gradient.__name__
+    return "embedding_backward_rows_kernel" if is_gradient else f"{op_name(RULE)}_step_rows_kernel"
+
+
+@Kernel.named(_name)
+def rows_step_kernel(
     keys: tl.tensor,
     order: tl.tensor,
     values: tl.tensor,
@@ -67,6 +75,7 @@ def _walk_spans(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Sums the sorted entries of each row and applies a rule to it. A row is read and written once, however hot."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     first_lane, first_column = (tl.program_id(0) // blocks).to(tl.int64) * ROWS, tl.program_id(0) % blocks * BLOCK
     lane, column = first_lane + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, BLOCK)[None, :]
@@ -75,7 +84,7 @@ def _walk_spans(
     h: tl.tuple = ()
     for index in tl.static_range(tl.constexpr(RECORD.count)):
         h = h + (tl.load(numbers + index),)
-    gain, steps = load_gain(unscale) * (1 - 2 * ON.maximize), load_gain(step)
+    scale, steps = load_scale(unscale) * (1 - 2 * ON.maximize), load_scale(step)
 
     start, head = lane * span, next_values + 2 * lane * WIDTH + column
     before = tl.load(keys + start - 1, mask=(start > 0) & (start < count), other=-1)
@@ -99,7 +108,7 @@ def _walk_spans(
         next_item = _item(order, start + offset + 1, count)
         total += _entry((values, sources, scales, winners), item, key >= 0, column, WIDTH)
 
-        g = total * gain
+        g = total * scale
         t = steps, tl.sum(g * g, 1)[:, None] / WIDTH
         result, state = RULE(p.to(tl.float32), g, state, t, RECORD(*h), ON)
         if ON.precision == "stochastic" and p.dtype != tl.float32:
@@ -147,7 +156,7 @@ def run(gradient: RowGradient, update: RowUpdate) -> None:
         span = _span(count)
         lanes = cdiv(count, span)
         next_keys, next_values = keys.new_empty(2 * lanes), keys.new_empty(2 * lanes, width, dtype=torch.float32)
-        _walk_spans(
+        rows_step_kernel(
             cdiv(lanes, tile["ROWS"]) * cdiv(width, tile["BLOCK"]), keys, *entries, next_keys, next_values,
             (update.target, *update.state), update.step, update.numbers, update.unscale, update.skip, count, span,
             RULE=compile_rule(update.rule), ON=update.flags, RECORD=record_type(update.names), **tile,

@@ -10,7 +10,8 @@ from torchweld._core.checks import check_choice, check_float
 from torchweld._core.precision import compute_dtype
 from torchweld._engine import in_backward as fused
 from torchweld._engine.optimizer import FusedOptimizer, check_range
-from torchweld._engine.rows import RowGradient, RowUpdate, update_rows
+from torchweld._engine.row_update import RowGradient, RowUpdate
+from torchweld._engine.rows import update_rows
 from torchweld._engine.rule import Flags, Rule
 from torchweld._engine.settings import Group
 

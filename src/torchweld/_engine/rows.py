@@ -3,49 +3,14 @@
 The rule is as in `rule.py`. Its `t` is the step count and the mean of the row's squared gradient.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from torchweld._core.backend import KERNEL_DTYPES, use_kernels
 from torchweld._core.precision import compute_dtype, upcast
 from torchweld._engine.reference import round_to
-from torchweld._engine.rule import Flags, Rule, record_type
-
-
-class RowGradient(NamedTuple):
-    """Entry `i` adds `values[sources[i]] * scales[i]` to row `rows[i]`, or nothing if that is -1."""
-
-    rows: Tensor
-    values: Tensor
-    sources: Tensor | None = None  # None stands for `i`.
-    scales: Tensor | None = None
-    winners: Tensor | None = None  # Of the shape of `values`: the one entry that each element goes to.
-
-    def entries(self) -> Tensor:
-        """What each entry adds, in plain torch."""
-        values, counted = upcast(self.values), self.rows[:, None] >= 0
-        if self.sources is not None:
-            if len(values) == 0:
-                return values.new_zeros(len(self.rows), values.shape[1])
-            values = values[self.sources]
-        if self.winners is not None:
-            winners = self.winners if self.sources is None else self.winners[self.sources]
-            counted = counted & (winners == torch.arange(len(self.rows), device=values.device)[:, None])
-        return (values if self.scales is None else values * self.scales[:, None].to(values.dtype)).where(counted, 0.0)
-
-
-class RowUpdate(NamedTuple):
-    rule: Rule
-    flags: Flags
-    target: Tensor
-    state: tuple[Tensor, ...] = ()  # Each of the target's shape, or with `flags.rowwise` one value a row.
-    step: Tensor | None = None
-    numbers: Tensor | None = None
-    names: tuple[str, ...] = ()
-    unscale: Tensor | None = None
-    skip: Tensor | None = None
+from torchweld._engine.row_update import RowGradient, RowUpdate
+from torchweld._engine.rule import record_type
 
 
 def _run_reference(gradient: RowGradient, update: RowUpdate) -> None:

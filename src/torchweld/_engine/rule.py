@@ -100,7 +100,7 @@ class Sweep(NamedTuple):
     largest: bool  # Take the maximum of the terms, which must not be negative, instead of their sum.
 
 
-def treat_gradient(g: Any, unscale: Any, clip: Any, on: Any) -> Any:
+def preprocess_gradient(g: Any, unscale: Any, clip: Any, on: Any) -> Any:
     """What happens to a gradient before any rule sees it."""
     g = g * unscale
     if on.zero_nonfinite:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchweld._engine.rows import RowGradient, RowUpdate
+from torchweld._engine.row_update import RowGradient, RowUpdate
 from torchweld._engine.rule import Flags, Rule, Sweep, record_type
 
 # From a launcher's arguments: a name, and a function that holds no tensor and counts the bytes after the recording.

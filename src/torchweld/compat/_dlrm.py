@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_integers, check_operand, require
-from torchweld._engine.rows import RowGradient, RowUpdate, update_rows
+from torchweld._engine.row_update import RowGradient, RowUpdate
+from torchweld._engine.rows import update_rows
 from torchweld._engine.rule import NO_FLAGS
 from torchweld._ops.embedding.interaction import reference
 from torchweld._ops.embedding.interaction.api import dot_interaction
@@ -18,7 +19,7 @@ from torchweld._ops.embedding.interaction.autograd import interaction_backward
 from torchweld._ops.embedding.lookup.api import check_lookup, embedding, look_up
 from torchweld._ops.embedding.lookup.autograd import sparse_gradient
 from torchweld._ops.embedding.lookup.reference import Options
-from torchweld.optim._sparse import descend
+from torchweld.optim._sparse import sparse_sgd
 
 
 def _check_tables(weight: Tensor, indices: Tensor, offsets: Tensor) -> None:
@@ -62,7 +63,7 @@ def _gather_backward(grad: Tensor, indices: Tensor, num_features: int) -> Tensor
 def _gather_backward_with_sgd(grad: Tensor, indices: Tensor, lr: float, weight: Tensor) -> None:
     check_operand("weight", weight, (len(weight), grad.shape[-1]), grad)
     update = RowUpdate(
-        descend, NO_FLAGS, weight.detach(), numbers=torch.full((1,), lr, device=weight.device), names=("lr",)
+        sparse_sgd, NO_FLAGS, weight.detach(), numbers=torch.full((1,), lr, device=weight.device), names=("lr",)
     )
     update_rows(_gradient(grad, indices, len(weight)), update)
 

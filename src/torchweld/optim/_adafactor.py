@@ -24,7 +24,7 @@ def _blend(average: Any, sample: Any, step: Any, h: Any, on: Any) -> Any:
     return average + weight * (sample - average)
 
 
-def _average_lines(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _adafactor_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return _blend(p, g / t[1], t[0], h, on), ()
 
 
@@ -37,7 +37,7 @@ def _scaled(g: Any, state: Any, rows: Any, h: Any, on: Any) -> Any:
     return g / torch.maximum(torch.sqrt(variance), eps)
 
 
-def _measure(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _adafactor_norms(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     new_state: Any = ()
     if not on.factored:
         state = (_blend(state[0], g * g, t[0], h, on),)
@@ -46,7 +46,7 @@ def _measure(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, 
     return (p * p, update * update), new_state
 
 
-def _apply(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _adafactor(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     step, rows, size, weight_squares, update_squares = t
     rate = h.lr
     if on.relative_step:
@@ -131,8 +131,8 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
         if factored:
             spread, _row_totals = _average_factors(bucket)  # The totals must outlive the launches below.
             state = {"spread": spread}
-        sums = bucket.measure(_measure, 2, scalars=["step"], sums=facts, **state)
-        bucket.update(_apply, scalars=["step"], sums=torch.cat([facts, sums], 1), **state)
+        sums = bucket.measure(_adafactor_norms, 2, scalars=["step"], sums=facts, **state)
+        bucket.update(_adafactor, scalars=["step"], sums=torch.cat([facts, sums], 1), **state)
 
 
 def _counts(bucket: Bucket, rows: Sequence[Sequence[int]]) -> Tensor:
@@ -155,7 +155,7 @@ def _average_factors(bucket: Bucket) -> tuple[list[Spread], Tensor]:
     for name, axis, lines in (("row_var", -1, [(b * r, c, 1) for b, r, c in shapes]), ("col_var", -2, shapes)):
         _squares = _attach_line_sums(bucket, "grad", lines, axis)
         lengths = _counts(bucket, [[max(shape[axis], 1)] for shape in bucket.shapes])
-        bucket.update(_average_lines, target=name, grad="lines", scalars=["step"], sums=lengths, flags=flags)
+        bucket.update(_adafactor_moments, target=name, grad="lines", scalars=["step"], sums=lengths, flags=flags)
     row_totals = _attach_line_sums(bucket, "row_var", [(b, r, 1) for b, r, _ in shapes], -2)
     widths = tuple(c for _, _, c in shapes)
     areas = tuple(r * c for _, r, c in shapes)

@@ -15,7 +15,7 @@ from torchweld._engine.settings import Group, Number
 from torchweld.optim import multi_tensor
 
 
-def _follow(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _ema(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return p + h.lr * (g - p), ()
 
 
@@ -37,7 +37,7 @@ class _Follower(FusedOptimizer):
         return {"lr": group["lr"]}
 
     def _update(self, bucket: Bucket) -> None:
-        bucket.update(_follow, scalars=["step"])
+        bucket.update(_ema, scalars=["step"])
 
 
 class EMA:

@@ -17,7 +17,7 @@ from torchweld.optim._adam import BiasCorrection, beta_numbers, check_betas, dir
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def advance_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def lamb_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     m, v = moments(p, g, state, h, on)
     update = direction(p, m, v, t[0], h, on)
     return (p * p, update * update), (m, v)
@@ -31,7 +31,7 @@ def trust_ratio(weight_squares: Any, update_squares: Any, h: Any, on: Any) -> An
     return torch.where(adapts, torch.clamp(ratio, h.min_trust_ratio, h.max_trust_ratio), 1.0)
 
 
-def apply_trusted(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def lamb(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     size = rate(t[0], h, on) * trust_ratio(t[1], t[2], h, on)
     return p - size * direction(p, state[0], state[1], t[0], h, on), ()
 
@@ -109,6 +109,6 @@ class LAMB(FusedOptimizer):
         super()._step()
 
     def _update(self, bucket: Bucket) -> None:
-        sums = bucket.measure(advance_moments, 2, state=_MOMENTS, scalars=["step"])
-        bucket.update(apply_trusted, state=_MOMENTS, scalars=["step"], sums=sums)
+        sums = bucket.measure(lamb_moments, 2, state=_MOMENTS, scalars=["step"])
+        bucket.update(lamb, state=_MOMENTS, scalars=["step"], sums=sums)
         self._measured.append((bucket.identities, bucket.rows, bucket.flags, sums))

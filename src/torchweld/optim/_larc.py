@@ -14,11 +14,11 @@ from torchweld._engine.settings import Group, Number
 
 
 # The gradient is what LARC writes, so it is the target, and the weight comes as state.
-def _squares(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _larc_norms(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return (state[0] * state[0], g * g), ()
 
 
-def _adapt(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _larc(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     weight_norm, grad_norm = torch.sqrt(t[0]), torch.sqrt(t[1])
     rate = h.trust_coefficient * weight_norm / (grad_norm + h.weight_decay * weight_norm + h.eps)
     if on.clip:
@@ -132,8 +132,8 @@ class LARC(FusedOptimizer):
         return Member(slot, {"target": param, "grad": grad}, flags=Flags(**flags))
 
     def _update(self, bucket: Bucket) -> None:
-        sums = bucket.measure(_squares, 2, state=["target"])
-        bucket.update(_adapt, target="grad", state=["target"], sums=sums, flags=bucket.flags)
+        sums = bucket.measure(_larc_norms, 2, state=["target"])
+        bucket.update(_larc, target="grad", state=["target"], sums=sums, flags=bucket.flags)
 
 
 def _without_decay(optimizer: Optimizer, step: Callable[[], Any]) -> None:

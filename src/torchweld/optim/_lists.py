@@ -17,7 +17,7 @@ from torchweld._engine.tables import integers
 _READING, _WRITING = Sorter(), Sorter()
 
 
-def _combine(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _axpby(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return h.a * g + h.b * state[0], ()
 
 
@@ -119,7 +119,7 @@ def axpby(
 
     for bucket in checked_buckets(out, x=x, y=y):
         bucket.controls = Controls(("a", "b"), numbers)
-        bucket.update(_combine, state=["other"])
+        bucket.update(_axpby, state=["other"])
     torch.autograd.graph.increment_version(out)
     return list(out)
 

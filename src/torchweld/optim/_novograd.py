@@ -16,7 +16,7 @@ from torchweld._engine.state import Slot
 from torchweld.optim._adam import beta_numbers, check_betas, debias
 
 
-def _average_norm(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def _novograd_norm(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     old = p if on.max_norm else p * p
     if not on.init_zero:
         old = torch.where(t[0] == 1, t[1], old)
@@ -95,5 +95,5 @@ class NovoGrad(FusedOptimizer):
         largest = bucket.flags.max_norm
         sums = bucket.measure(absolute_gradient if largest else square_gradient, largest=largest)
         flags = Flags(max_norm=largest, init_zero=bucket.flags.init_zero)
-        bucket.update(_average_norm, target="exp_avg_norm", grad="step", scalars=["step"], sums=sums, flags=flags)
+        bucket.update(_novograd_norm, target="exp_avg_norm", grad="step", scalars=["step"], sums=sums, flags=flags)
         bucket.update(novograd_rule, state=["exp_avg"], scalars=["step", "exp_avg_norm"])

@@ -14,7 +14,7 @@ from torchweld._engine.state import Slot
 from torchweld.optim._adam import adam, beta_numbers, check_betas, moment_flags
 
 
-def descend(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
+def sparse_sgd(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     return p - h.lr * g, ()
 
 
@@ -32,7 +32,7 @@ class SparseSGD(RowOptimizer):
         grad_scaler: With `in_backward`, the scaler of the loss. An overflow skips that update and lowers the scale.
     """
 
-    _rule = descend
+    _rule = sparse_sgd
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.library import Function, allocate_like, operator, refuse_double_backward
 from torchweld._core.precision import compute_dtype, upcast
 from torchweld._engine.in_backward import update_in_backward
-from torchweld._engine.rows import RowGradient
+from torchweld._engine.row_update import RowGradient
 from torchweld._ops.embedding.lookup import reference
 from torchweld._ops.embedding.lookup.reference import Options, Trail
 

@@ -14,7 +14,8 @@ from torchweld._core.kernels import load, row_offset
 from torchweld._core.launch import WITH_ASSERTS, Kernel, as_rows, cdiv, dense
 from torchweld._core.tiling import tiling
 from torchweld._engine.in_backward import update_in_backward
-from torchweld._engine.rows import RowGradient, RowUpdate, update_rows
+from torchweld._engine.row_update import RowGradient, RowUpdate
+from torchweld._engine.rows import update_rows
 from torchweld._engine.rule import NO_FLAGS, take_gradient
 from torchweld._ops.embedding.lookup.reference import Options, place_ids
 
