@@ -132,6 +132,16 @@ def carrying():
     return step
 
 
+def delaying():
+    window = collections.deque([ones(2, 4) for _ in range(3)], maxlen=3)
+
+    def step(x):
+        window.append(x + 1)
+        return window[0]
+
+    return step
+
+
 def scheduling():
     layer = torch.nn.Linear(4, 1, device=DEVICE)
     optimizer = optim.SGD(layer.parameters(), 0.1)
@@ -174,6 +184,7 @@ def counting_on_the_cpu():
     [
         (counting, "changes count"),
         (carrying, r"reads state\['hidden'\]"),
+        (delaying, "reads window"),
         (scheduling, "changes scheduler"),
         (iterating, "items from numbers"),
         (drawing, "random numbers"),
@@ -199,6 +210,16 @@ def test_a_counter_that_nothing_reads_is_reported_and_does_not_prevent_replays(r
     with pytest.warns(RuntimeWarning, match="changes calls"):
         assert [step(ones()).item() for _ in range(5)] == [2] * 5
     assert (calls, len(replays)) == ([2], 4)
+
+
+def test_gradients_that_are_views_of_one_buffer_stay_in_it(replays):
+    weight, flats = ones(3).requires_grad_(), [ones(4), ones(4)]
+    step = CapturedStep(lambda x: (weight * x).sum().backward(), warmup=1)
+    for flat in flats:
+        weight.grad = flat[:3]
+        for _ in range(3):
+            step(ones(3))
+    assert [flat.tolist() for flat in flats] == [[4, 4, 4, 1]] * 2
 
 
 def test_a_replay_counts_as_a_write_to_the_weights(replays):

@@ -37,18 +37,19 @@ class Gradients:
 
     def __init__(self, params: list[Tensor], buffers: Buffers, held_by_user: Iterable[Tensor]) -> None:
         self._params, self._exist = params, which_exist(params)
-        self._pinned = set(map(id, held_by_user))
+        self._named = set(map(id, held_by_user))
         moves = [(param, buffers[param]) for param in params if self._can_move(param.grad, buffers.get(param))]
         self._move(moves)
         self._incoming: list[tuple[Tensor, Tensor]] = [(p, p.grad) for p in params if p.grad is not None]
         self._outgoing: list[tuple[Tensor, Tensor | None]] = []
         self._unbuffered: list[tuple[Tensor, Tensor]] = []
 
-    def _can_move(self, grad: Tensor | None, buffer: Tensor | None) -> bool:
+    def _is_free(self, grad: Tensor) -> bool:
         """A view, or a tensor that the step knows by another name, must stay where the user put it."""
-        if grad is None or grad is buffer or grad._base is not None or id(grad) in self._pinned:
-            return False
-        return _fits(buffer, grad)
+        return grad._base is None and id(grad) not in self._named
+
+    def _can_move(self, grad: Tensor | None, buffer: Tensor | None) -> bool:
+        return grad is not None and grad is not buffer and self._is_free(grad) and _fits(buffer, grad)
 
     @staticmethod
     def _move(moves: list[tuple[Tensor, Tensor]]) -> None:
@@ -59,7 +60,9 @@ class Gradients:
     def finish_capture(self, buffers: Buffers, is_first: bool, is_used: Callable[[Tensor], bool]) -> None:
         incoming, copies = dict(self._incoming), []
         self._incoming = [(param, grad) for param, grad in self._incoming if is_used(grad)]
-        buffers.update(self._incoming if is_first else incoming)
+        # The first graph makes the buffers that it lacks in the pool, so it need not keep the old gradients.
+        kept = self._incoming if is_first else incoming.items()
+        buffers.update((param, grad) for param, grad in kept if self._is_free(grad))
         for param in self._params:
             if (grad := param.grad) is incoming.get(param):
                 continue
@@ -82,10 +85,13 @@ class Gradients:
         """Whether the same gradients exist as at the capture, in a form that `before_replay` can use."""
         if which_exist(self._params) != self._exist:
             return False
-        return all(param.grad is grad or self._can_move(param.grad, grad) for param, grad in self._incoming)
+        return all(self._is_free(grad) and self._can_move(param.grad, grad) for param, grad in self._displaced())
+
+    def _displaced(self) -> list[tuple[Tensor, Tensor]]:
+        return [(param, grad) for param, grad in self._incoming if param.grad is not grad]
 
     def before_replay(self) -> None:
-        self._move([(param, grad) for param, grad in self._incoming if param.grad is not grad])
+        self._move(self._displaced())
 
     def after_replay(self) -> None:
         for param, grad in self._outgoing:

@@ -19,6 +19,7 @@ class Names:
     appended: set[str] = dataclasses.field(default_factory=set)  # `name.append(...)`
     every: set[str] = dataclasses.field(default_factory=set)
     variables: set[str] = dataclasses.field(default_factory=set)  # Those that are globals.
+    strings: set[str] = dataclasses.field(default_factory=set)
 
     def __len__(self) -> int:
         return sum(map(len, vars(self).values()))
@@ -56,8 +57,10 @@ def names_in(code: types.CodeType) -> Names:
             names.appended.add(name)
         else:
             names.read.add(name)
+    constants = [part for value in code.co_consts for part in (value if isinstance(value, tuple) else (value,))]
+    names.strings = {constant for constant in constants if isinstance(constant, str) and constant.isidentifier()}
     if names.variables & {"getattr", "hasattr"}:
-        names.read |= {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
+        names.read |= names.strings
     names.every = names.read | names.called | names.written | names.appended
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -249,7 +249,11 @@ class Walk:
                 self._place(Place(attributes, name, f"{label}.{name}"), name, names)
 
     def _optimizer(self, optimizer: Optimizer, label: str) -> None:
-        inspected = "param_groups" in self._reach.user_names.every
+        names = self._reach.user_names
+        keys = {
+            "params",
+            *(names.strings if "param_groups" in names.every else ()),
+        }  # Those that the user's code reads.
         is_stepped = id(optimizer) in self._stepped
         if is_stepped and isinstance(optimizer, FusedOptimizer):
             # A replay reads the groups' numbers from a table, so they may change. What shapes the launches may not.
@@ -260,12 +264,11 @@ class Walk:
         elif not isinstance(optimizer, FusedOptimizer):  # It may be a wrapper, such as Accelerate's.
             self._follow(type(optimizer), label)
             self._named(vars(optimizer), f"{label}.", self._reach.all_names, apart=("param_groups", "state"))
-        if inspected:
-            self._follow(optimizer.param_groups, f"{label}.param_groups")
         self.watchlist.places.append(Place(optimizer, "param_groups", f"{label}.param_groups"))
         self.watchlist.containers.append((optimizer.param_groups, f"{label}.param_groups"))
         for index, group in enumerate(optimizer.param_groups):
-            self._place(Place(group, "params", f"{label}.param_groups[{index}]['params']"), "", Names())
+            for key in keys.intersection(group):
+                self._place(Place(group, key, f"{label}.param_groups[{index}][{key!r}]"), "", Names())
             for tensor in trees.tensors_in([value for key, value in group.items() if key != "params"]):
                 self._follow(tensor, f"{label}.param_groups[{index}]")
 

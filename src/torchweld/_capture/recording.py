@@ -124,8 +124,7 @@ class Recording:
     ) -> None:
         def run() -> None:
             with steps.watching(), use:
-                result = step()
-            self._result = trees.map_tensors(Tensor.detach, result)
+                self._result = trees.map_tensors(Tensor.detach, step())
             self._gradients.finish_capture(self._shared.buffers, sibling is None, use.includes)
 
         grads = [param.grad for param in before.trainable]
@@ -148,7 +147,8 @@ class Recording:
         old, new = trees.tensors_in(change.old), trees.tensors_in(change.new)
         if change.place is None or not (old or new or _is_alike(change)):
             return f"it changes {change.label}"
-        if any(map(use.includes, old)) or any(tensor.requires_grad and tensor.is_leaf for tensor in new):
+        is_moved = not set(map(id, before.tensors)).isdisjoint(id(tensor) for tensor in new if not tensor.requires_grad)
+        if is_moved or any(map(use.includes, old)) or any(tensor.requires_grad and tensor.is_leaf for tensor in new):
             return f"it reads {change.label} and assigns another tensor to it (copy_ would keep the tensor)"
         before.tolerate(change)
         if old or new:

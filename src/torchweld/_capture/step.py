@@ -131,14 +131,13 @@ class CapturedStep:
         if shape.paused_calls:
             shape.paused_calls -= 1
             return self._run_eagerly(step_on, tensors)
-        self._drop_obsolete_graphs()
         mismatch = _bring_match_forward(shape.warm_ups)
         warm_up = shape.warm_ups.pop(0) if mismatch is None else None
+        self._drop_obsolete()
         if warm_up is not None and warm_up.calls >= self._warmup:
             return self._capture(shape, warm_up, step_on, tensors, constants)
         if warm_up is None and (mismatch or cause):
             self._count_change(shape, mismatch or cause)
-        shape.warm_ups = [other for other in shape.warm_ups if not other.is_obsolete()]
         steps = watching.Steps()
         with steps.watching():
             result = self._run_eagerly(step_on, tensors)
@@ -211,8 +210,9 @@ class CapturedStep:
             tensors[index].copy_(shape.inputs[index])
         return result
 
-    def _drop_obsolete_graphs(self) -> None:
+    def _drop_obsolete(self) -> None:
         for shape in self._shapes.values():
+            shape.warm_ups = [warm_up for warm_up in shape.warm_ups if not warm_up.is_obsolete()]
             shape.recordings = [recording for recording in shape.recordings if not recording.is_obsolete()]
         if not any(shape.recordings for shape in self._shapes.values()):
             self._forget_graphs()
