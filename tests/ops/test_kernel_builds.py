@@ -46,7 +46,7 @@ def build(capability, work, last, **environment):
 def test_every_kernel_builds_and_fits_and_is_named_for_its_op_and_direction():
     builds = build(90, "kernels", "ptx", TRITON_DEBUG="1")
     assert {build["kernel"] for build in builds if "shared" in build} == set(all_kernels())
-    names = {build["name"] for build in builds if "._engine." not in build["kernel"]}
+    names = {build["name"] for build in builds}
     assert [name for name in names if not NAME.fullmatch(name)] == []
     assert {"rms_norm_forward_kernel", "layer_norm_backward_kernel", "swiglu_backward_kernel"} <= names
     # Attention's dropout, for one, wraps on purpose, and Triton's debug mode would stop it there.
@@ -54,9 +54,7 @@ def test_every_kernel_builds_and_fits_and_is_named_for_its_op_and_direction():
 
 
 def test_every_kernel_says_what_it_computes():
-    assert [
-        name for name, kernel in all_kernels().items() if not kernel.jit.fn.__doc__ and "._engine." not in name
-    ] == []
+    assert [name for name, kernel in all_kernels().items() if not kernel.jit.fn.__doc__] == []
 
 
 @pytest.mark.host
