@@ -87,7 +87,11 @@ def run_rare_forms(device, dtype):
     functional.block_sparse_attention(
         query, query, query, layout, block_size=64, block_masks=masks, key_lengths=lengths, dropout_p=0.1
     ).sum().backward()
-    for name, shape in [("layer_norm", (2, 33000)), ("linear_cross_entropy", (5, 16, 33003))]:
+    for name, shape in [
+        ("layer_norm", (2, 33000)),
+        ("cross_entropy", (2, 30522)),
+        ("linear_cross_entropy", (5, 16, 33003)),
+    ]:
         evaluate(CASES[name].ours, CASES[name].inputs(make, *shape))
 
 

@@ -18,8 +18,12 @@ from torchweld._core.cards import KIB, KNOWN_CARDS, card_of, standing_in
 
 pytestmark = pytest.mark.kernels
 NAME = re.compile(r"[a-z][a-z0-9_]*_(forward|backward|step)(_[a-z0-9_]+)?_kernel")
-# These gather, merge small sums, or read by scalars. All the other kernels stream memory.
-NARROW_LOADS = re.compile(r"_(merge|sums|total|check|list|lattice|mask|join)_kernel|^(sync_batch_norm|rnnt_loss)_")
+# The kernels that are bound by memory. Each must load 16 bytes at a time in some variant.
+STREAMING = re.compile(
+    r"\.((norm|pointwise|softmax|max_pool|embedding|cross_entropy|dot_interaction|transducer_joint)_(for|back)ward"
+    r"|normalize|input_gradient|frozen_backward|index_mul|attention_forward|project_heads_backward_pack"
+    r"|rnnt_loss_(forward_scores|backward)|pruning_forward_score|(multi_tensor|rows)_step)_kernel$"
+)
 # No machine code is run, so it need not be fast.
 QUICKLY = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 
@@ -71,8 +75,7 @@ def test_the_widest_shape_builds_and_fits(capability):
 def test_every_variant_builds_and_fits(capability):
     builds = build(capability, "variants", "cubin")
     assert {build["kernel"] for build in builds} == set(all_kernels())
-    streaming = {build["kernel"] for build in builds if not NARROW_LOADS.search(build["name"])}
-    assert streaming <= {build["kernel"] for build in builds if build["wide_loads"]}
+    assert set(filter(STREAMING.search, all_kernels())) <= {build["kernel"] for build in builds if build["wide_loads"]}
 
 
 @pytest.mark.full

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.usefixtures("poison")
 
 
 def cell_step(sums, cell, forget_bias):
-    admit, keep, news, show = sums.chunk(4, -1)
-    cell = (keep + forget_bias).sigmoid() * cell + admit.sigmoid() * news.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+    i, f, g, o = sums.chunk(4, -1)
+    cell = (f + forget_bias).sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
 
 
 def flat_call(layer):
@@ -98,8 +98,8 @@ def test_blocksparses_variables_give_its_step(monkeypatch):
     layer = nn.LSTM(3, 4, layer_norm=True, forget_bias=1.0, eps=1e-6)
     layer.load_state_dict(compat.lstm_from_blocksparse(kernel.numpy(), bias, gain))
     sums = F.layer_norm((torch.cat([input, hidden], 2) @ kernel).view(1, 2, 4, 4), (4,), eps=1e-6).flatten(2)
-    admit, news, keep, show = (sums * gain + bias).chunk(4, 2)
-    expected = cell_step(torch.cat([admit, keep, news, show], 2), cell, 1.0)
+    i, g, f, o = (sums * gain + bias).chunk(4, 2)
+    expected = cell_step(torch.cat([i, f, g, o], 2), cell, 1.0)
     torch.testing.assert_close(layer(input, (hidden, cell))[1], expected)
     torch.testing.assert_close(compat.lstm_to_blocksparse(layer.state_dict()), (kernel, bias, gain))
 

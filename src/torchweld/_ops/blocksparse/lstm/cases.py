@@ -13,9 +13,9 @@ def _gate_inputs(make: Maker, batch: int, width: int) -> Inputs:
 
 
 def _plain_gates(drop: Drop, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    admit, keep, news, show = gates.chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+    i, f, g, o = gates.chunk(4, 1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
 
 
 def _inputs(make: Maker, batch: int, steps: int, inputs: int, width: int) -> Inputs:

@@ -38,12 +38,12 @@ def _load_gates(start: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tuple
 
 
 @triton.jit
-def _plus(a: tl.tuple, b: tl.tuple) -> tuple:
+def _add_gates(a: tl.tuple, b: tl.tuple) -> tuple:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
 
 
 @triton.jit
-def _times(a: tl.tuple, b: tl.tuple) -> tuple:
+def _multiply_gates(a: tl.tuple, b: tl.tuple) -> tuple:
     return a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]
 
 
@@ -53,9 +53,9 @@ def _gates(
 ) -> tuple:
     """The four gates, and their slopes."""
     if gain is not None:
-        sums = _times(sums, _load_gates(gain + unit, unit < WIDTH, WIDTH))
+        sums = _multiply_gates(sums, _load_gates(gain + unit, unit < WIDTH, WIDTH))
     if bias is not None:
-        sums = _plus(sums, _load_gates(bias + unit, unit < WIDTH, WIDTH))
+        sums = _add_gates(sums, _load_gates(bias + unit, unit < WIDTH, WIDTH))
     i, i_slope = activate(sums[0], "sigmoid", True)
     f, f_slope = activate(sums[1] + forget_bias, "sigmoid", True)
     o, o_slope = activate(sums[3], "sigmoid", True)
@@ -108,9 +108,9 @@ def lstm_forward_kernel(
         even, odd = tl.split(tl.reshape(total, ROWS, UNITS, 2, 2))
         i, g = tl.split(even)
         f, o = tl.split(odd)
-        sums = _plus(sums, (i, f, g, o))
+        sums = _add_gates(sums, (i, f, g, o))
     elif recurrent is not None:
-        sums = _plus(sums, _load_gates(recurrent + wide, mask, WIDTH))
+        sums = _add_gates(sums, _load_gates(recurrent + wide, mask, WIDTH))
     if gain is not None:
         normalized: tl.tuple = ()
         for index in tl.static_range(4):
@@ -176,7 +176,7 @@ def lstm_backward_kernel(
     tanh_c = tanh(gates[1] * last + gates[0] * gates[2])
     dc += dh * gates[3] * (1 - tanh_c * tanh_c)
     tl.store(grad_last_cell + at, dc * gates[1], mask=mask)
-    grads = _times(slopes, (dc * gates[2], dc * last, dc * gates[0], dh * tanh_c))
+    grads = _multiply_gates(slopes, (dc * gates[2], dc * last, dc * gates[0], dh * tanh_c))
     for index in tl.static_range(4):
         grad = grads[index]
         if gain is not None:

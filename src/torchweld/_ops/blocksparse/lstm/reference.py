@@ -18,9 +18,9 @@ class Form(NamedTuple):
 
 
 def gates(sums: Tensor, cell: Tensor, bias: Tensor | None, forget_bias: float) -> tuple[Tensor, Tensor]:
-    admit, keep, news, show = (upcast(sums) if bias is None else upcast(sums) + bias).chunk(4, -1)
-    memory = (keep + forget_bias).sigmoid() * cell + admit.sigmoid() * news.tanh()
-    return (show.sigmoid() * memory.tanh()).to(sums.dtype), memory.to(cell.dtype)
+    i, f, g, o = (upcast(sums) if bias is None else upcast(sums) + bias).chunk(4, -1)
+    memory = (f + forget_bias).sigmoid() * cell + i.sigmoid() * g.tanh()
+    return (o.sigmoid() * memory.tanh()).to(sums.dtype), memory.to(cell.dtype)
 
 
 def recurrence(
