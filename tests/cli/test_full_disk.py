@@ -1,7 +1,9 @@
 """A full disk or a full memory gives one line, and leaves every file as it was."""
 
-import contextlib
+import errno
+import io
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,6 @@ from support import ROOT
 
 import torchweld
 
-resource = pytest.importorskip("resource")
 TRAIN = "train", "dlrm", "--size", "tiny", "--batch", 64, "--table-rows", 8
 
 
@@ -24,15 +25,22 @@ def files():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
-@contextlib.contextmanager
 def room_for(size):
-    """A write past that many bytes of a file fails, as it does on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    """The disk is full once a file in the test's folder has that many bytes."""
+
+    class Cramped(io.FileIO):
+        def write(self, data):
+            if self.tell() >= size:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(bytes(data)[: size - self.tell()])
+
+    def open_cramped(path, mode="r", buffering=-1, *args, **kwargs):
+        if mode != "wb" or not path.resolve().is_relative_to(Path.cwd()):
+            return ordinary(path, mode, buffering, *args, **kwargs)
+        return io.BufferedWriter(Cramped(path, "w")) if buffering else Cramped(path, "w")
+
+    ordinary = Path.open
+    return mock.patch.object(Path, "open", open_cramped)
 
 
 @pytest.mark.parametrize("room", [100, 50_000])
@@ -41,23 +49,22 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_last_one(room):
     before = files()
     with room_for(room):
         result = invoke(*TRAIN, "--checkpoint", "saved", "--steps", 4)
-    assert_one_line_error(result, "cannot write saved/checkpoint.pt: File too large")
+    assert_one_line_error(result, "cannot write saved/checkpoint.pt: No space left on device")
     assert files() == before
 
 
 def test_metrics_that_do_not_fit_are_named():
-    invoke(*TRAIN, "--steps", 2)  # A GPU writes its kernels now.
     with room_for(10):
         result = invoke(*TRAIN, "--metrics", "log.jsonl", "--steps", 2)
-    assert_one_line_error(result, "cannot write log.jsonl: File too large")
+    assert_one_line_error(result, "cannot write log.jsonl: No space left on device")
 
 
 def test_a_chart_that_does_not_fit_leaves_the_old_one():
-    pytest.importorskip("matplotlib.pyplot")
+    pytest.importorskip("matplotlib")
     Path("chart.svg").write_text("old")
     with room_for(100):
         result = invoke("chart", next((ROOT / "benchmarks").rglob("*.json")), "chart.svg")
-    assert_one_line_error(result, "File too large: 'chart.svg'")
+    assert_one_line_error(result, "No space left on device: 'chart.svg'")
     assert files() == {Path("chart.svg"): b"old"}
 
 
