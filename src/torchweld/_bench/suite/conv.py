@@ -41,4 +41,8 @@ BENCHMARKS = [
         "max-pool", "3 x 3 max pooling of stride 2, 256 x 64 x 112 x 112, channels-last",
         CASES["max_pool"], (256, 64, 112, 112), {}, bytes=256 * 64 * (4 * 112 * 112 + 6 * 56 * 56),
     ),
+    op_benchmark(
+        "depthwise", "7 x 7 depthwise convolution and bias, 128 x 96 x 56 x 56, channels-last; eager is cuDNN",
+        CASES["depthwise_conv2d"], (128, 96, 56, 56, 7), {},
+    ),
 ]  # fmt: skip

@@ -1,137 +1,35 @@
 """The depthwise convolution's kernels.
 
 A thread owns one channel of a strip of columns, and slides down the image with all that it reuses in registers: a row
-of a 7 x 7 window takes 13 loads for 343 multiply-adds. So each tensor here holds one value for each thread, and a row
-is a tuple of them. Neighbouring threads take neighbouring channels, whatever their count. Every row is loaded one step
-before its use, since few warps fit beside so many registers.
+of a 7 x 7 window takes 13 loads for 343 multiply-adds. Neighbouring threads take neighbouring channels, whatever their
+count. Every row is loaded one step before its use, since few warps fit beside so many registers.
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.kernels import load, load_optional
 from torchweld._core.launch import Kernel, cdiv, dense, multiprocessors, register_limit
+from torchweld._ops.conv.depthwise.rows import (
+    add_rows,
+    columns_inside,
+    correlate_each,
+    load_row,
+    load_window,
+    prefetch_row,
+    repeat,
+    row_sum,
+    shift,
+    store_row,
+    widen,
+)
 
 _STRIP = 7  # It divides the sizes that a 224 x 224 image passes through.
 _THREADS = 128
 _REGISTERS = {3: 64, 5: 128, 7: 168}  # For each thread, by window.
 _LEAST_BAND = 7
-_HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def _fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
-    """Hidden from LLVM, which would pack the sums into vectors, at the cost of moves and spills."""
-    if _HAS_PTX:
-        result = tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [x, y, z], tl.float32, True, 1)
-    else:
-        result = tl.fma(x, y, z)
-    return result
-
-
-@triton.jit
-def _repeat(value: tl.tensor, COUNT: tl.constexpr) -> tuple:
-    values: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
-        values = values + (value,)
-    return values
-
-
-@triton.jit
-def _shift(rows: tl.tuple, last: tl.tuple) -> tuple:
-    shifted: tl.tuple = ()
-    for index in tl.static_range(1, len(rows)):
-        shifted = shifted + (rows[index],)
-    return shifted + (last,)
-
-
-@triton.jit
-def _widen(row: tl.tuple) -> tuple:
-    values: tl.tuple = ()
-    for index in tl.static_range(len(row)):
-        values = values + (row[index].to(tl.float32),)
-    return values
-
-
-@triton.jit
-def _columns_inside(left: tl.tensor, width: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """How many of `COUNT` columns from `left` on come before the image's right edge."""
-    return tl.where(live, tl.minimum(width - left, COUNT).to(tl.int32), 0)
-
-
-# Loads and stores stand in plain loops, which LLVM unrolls. Unrolled by Triton they would triple its compile time.
-@triton.jit
-def _load_row(
-    pointer: tl.tensor, step: tl.tensor, end: tl.tensor, inner: tl.tensor, PADDING: tl.constexpr, COUNT: tl.constexpr
-) -> tuple:
-    """Zeros from column `end` on, and in the padding unless the strip is `inner`. Converting would await the loads."""
-    values = _repeat(tl.zeros(pointer.shape, pointer.dtype.element_ty), COUNT)
-    for column in range(COUNT):
-        values = _shift(values, tl.load(pointer, mask=(column < end) & (inner | (column >= PADDING)), other=0.0))
-        pointer += step
-    return values
-
-
-@triton.jit
-def _store_row(pointer: tl.tensor, step: tl.tensor, end: tl.tensor, values: tl.tuple) -> None:
-    for column in range(len(values)):
-        tl.store(pointer, values[0], mask=column < end)
-        values = _shift(values, values[0])
-        pointer += step
-
-
-@triton.jit
-def _load_window(pointer: tl.tensor, step: tl.tensor, WINDOW: tl.constexpr) -> tuple:
-    """The rows in the order of the loads, and each row's taps in the opposite order."""
-    taps = _repeat(tl.zeros(pointer.shape, tl.float32), WINDOW * WINDOW)
-    for _ in range(WINDOW * WINDOW):
-        taps = _shift(taps, tl.load(pointer))
-        pointer += step
-    rows: tl.tuple = ()
-    for down in tl.static_range(WINDOW):
-        row = ()
-        for across in tl.static_range(WINDOW):
-            row = (taps[down * WINDOW + across],) + row
-        rows = rows + (row,)
-    return rows
-
-
-@triton.jit
-def _correlate(totals: tl.tuple, row: tl.tuple, factors: tl.tuple) -> tuple:
-    """`totals[i] + sum(row[i + j] * factors[j] for j)`, for each `i`."""
-    results: tl.tuple = ()
-    for i in tl.static_range(len(totals)):
-        total = totals[i]
-        for j in tl.static_range(len(factors)):
-            total = _fma(row[i + j], factors[j], total)
-        results = results + (total,)
-    return results
-
-
-@triton.jit
-def _correlate_each(totals: tl.tuple, row: tl.tuple, factors: tl.tuple) -> tuple:
-    results: tl.tuple = ()
-    for index in tl.static_range(len(totals)):
-        results = results + (_correlate(totals[index], row, factors[index]),)
-    return results
-
-
-@triton.jit
-def _add(left: tl.tuple, right: tl.tuple) -> tuple:
-    sums: tl.tuple = ()
-    for index in tl.static_range(len(left)):
-        sums = sums + (left[index] + right[index],)
-    return sums
-
-
-@triton.jit
-def _sum(row: tl.tuple) -> tl.tensor:
-    total = row[0]
-    for index in tl.static_range(1, len(row)):
-        total += row[index]
-    return total
+_PF = 0
 
 
 @Kernel
@@ -161,6 +59,7 @@ def depthwise_kernel(
     PADDING: tl.constexpr,
     WINDOW: tl.constexpr,
     STRIP: tl.constexpr,
+    PF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes `band` rows of a strip. An input row goes into the `WINDOW` output rows in flight, and ends the oldest."""
@@ -170,8 +69,8 @@ def depthwise_kernel(
     thread, top = tl.program_id(0) // bands * BLOCK + tl.arange(0, BLOCK), tl.program_id(0) % bands * band
     channel, strip = thread % channels, thread // channels
     sample, left = strip // strips, strip % strips * STRIP
-    readable, inner = _columns_inside(left - PADDING, width, sample < batch, SPAN), left > 0
-    writable = _columns_inside(left, out_width, sample < batch, STRIP)
+    readable, inner = columns_inside(left - PADDING, width, sample < batch, SPAN), left > 0
+    writable = columns_inside(left, out_width, sample < batch, STRIP)
 
     first = tl.maximum(top - row_padding, 0)
     first_out = first + row_padding - (WINDOW - 1)
@@ -179,29 +78,38 @@ def depthwise_kernel(
     reads, unfinished = tl.minimum(height - first, steps).to(tl.int32), (top - first_out).to(tl.int32)
     source = input + ((sample * height + first) * width + left - PADDING) * channels + channel
     place = ((sample * out_height + first_out) * out_width + left) * channels + channel
-    ahead = _load_row(source, step, readable, inner, PADDING, SPAN)
+    ahead = load_row(source, step, readable, inner, PADDING, SPAN)
     if FLIP:
-        window = _load_window(taps + channel, step, WINDOW)
+        window = load_window(taps + channel, step, WINDOW)
     else:  # The oldest row in flight meets the window's last.
-        window = _load_window(taps + (WINDOW * WINDOW - 1) * channels + channel, -step, WINDOW)
-    fresh = _repeat(load_optional(bias, channel, sample < batch, 0.0), STRIP)
-    totals = _repeat(fresh, WINDOW)
+        window = load_window(taps + (WINDOW * WINDOW - 1) * channels + channel, -step, WINDOW)
+    fresh = repeat(load_optional(bias, channel, sample < batch, 0.0), STRIP)
+    totals = repeat(fresh, WINDOW)
     for index in range(tl.maximum(reads, 1)):  # It is never 0, and knowing so spares the compiler some spills.
-        row = _widen(ahead)
+        row = widen(ahead)
         source += width * channels
-        ahead = _load_row(source, step, tl.where(index + 1 < reads, readable, 0), inner, PADDING, SPAN)
+        ahead = load_row(source, step, tl.where(index + 1 < reads, readable, 0), inner, PADDING, SPAN)
         finished = tl.where(index >= unfinished, writable, 0)
         if addend is not None:
-            extra = _load_row(addend + place, step, finished, inner, 0, STRIP)
-        totals = _correlate_each(_shift(totals, fresh), row, window)
-        _store_row(out + place, step, finished, totals[0] if addend is None else _add(totals[0], _widen(extra)))
+            extra = load_row(addend + place, step, finished, inner, 0, STRIP)
+            soon = index + WINDOW // 2
+            coming = tl.where((soon >= unfinished) & (soon < steps), writable, 0)
+            prefetch_row(addend + place + WINDOW // 2 * out_width * channels, step, coming)
+        if PF:
+            prefetch_row(
+                source + (PF * width + PADDING) * channels,
+                step,
+                tl.where(index + 1 + PF < reads, readable - PADDING, 0),
+            )
+        totals = correlate_each(shift(totals, fresh), row, window)
+        store_row(out + place, step, finished, totals[0] if addend is None else add_rows(totals[0], widen(extra)))
         place += out_width * channels
     for index in range(reads, steps):  # Below the image there is nothing to add.
         finished = tl.where(index >= unfinished, writable, 0)
         if addend is not None:
-            extra = _load_row(addend + place, step, finished, inner, 0, STRIP)
-        totals = _shift(totals, fresh)
-        _store_row(out + place, step, finished, totals[0] if addend is None else _add(totals[0], _widen(extra)))
+            extra = load_row(addend + place, step, finished, inner, 0, STRIP)
+        totals = shift(totals, fresh)
+        store_row(out + place, step, finished, totals[0] if addend is None else add_rows(totals[0], widen(extra)))
         place += out_width * channels
 
 
@@ -220,6 +128,7 @@ def depthwise_backward_weight_kernel(
     PADDING: tl.constexpr,
     WINDOW: tl.constexpr,
     STRIP: tl.constexpr,
+    PF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Sums each tap's gradient, and the bias's, over `band` rows of every `slots`-th strip.
@@ -236,35 +145,44 @@ def depthwise_backward_weight_kernel(
     above, steps = tl.maximum(-first, 0).to(tl.int32), tl.minimum(height - first, grad_rows + (WINDOW - 1)).to(tl.int32)
 
     zero = tl.zeros((BLOCK,), tl.float32)
-    totals, bias_total = _repeat(_repeat(zero, WINDOW), WINDOW), tl.zeros((BLOCK,), tl.float32)
+    totals, bias_total = repeat(repeat(zero, WINDOW), WINDOW), tl.zeros((BLOCK,), tl.float32)
     for first_strip in range(0, batch * strips, slots):
         sample, left = (first_strip + slot) // strips, (first_strip + slot) % strips * STRIP
-        readable, inner = _columns_inside(left - PADDING, width, sample < batch, SPAN), left > 0
-        has_grad = _columns_inside(left, out_width, sample < batch, STRIP)
+        readable, inner = columns_inside(left - PADDING, width, sample < batch, SPAN), left > 0
+        has_grad = columns_inside(left, out_width, sample < batch, STRIP)
         source = input + ((sample * height + first + above) * width + left - PADDING) * channels + channel
         grad_source = grad_out + ((sample * out_height + top) * out_width + left) * channels + channel
-        ahead = _load_row(source, step, readable, inner, PADDING, SPAN)
-        grad_ahead = _load_row(grad_source, step, has_grad, inner, 0, STRIP)
-        grads = _repeat(_repeat(zero, STRIP), WINDOW)
+        ahead = load_row(source, step, readable, inner, PADDING, SPAN)
+        grad_ahead = load_row(grad_source, step, has_grad, inner, 0, STRIP)
+        grads = repeat(repeat(zero, STRIP), WINDOW)
         for index in range(above):  # Above the image there is nothing to multiply.
-            grads = _shift(grads, _widen(grad_ahead))
+            grads = shift(grads, widen(grad_ahead))
             grad_source += out_width * channels
-            grad_ahead = _load_row(grad_source, step, tl.where(index + 1 < grad_rows, has_grad, 0), inner, 0, STRIP)
-            bias_total += _sum(grads[WINDOW - 1])
+            grad_ahead = load_row(grad_source, step, tl.where(index + 1 < grad_rows, has_grad, 0), inner, 0, STRIP)
+            bias_total += row_sum(grads[WINDOW - 1])
         for index in range(above, steps):
-            row, grads = _widen(ahead), _shift(grads, _widen(grad_ahead))
+            row, grads = widen(ahead), shift(grads, widen(grad_ahead))
             source += width * channels
             grad_source += out_width * channels
-            ahead = _load_row(source, step, tl.where(index + 1 < steps, readable, 0), inner, PADDING, SPAN)
-            grad_ahead = _load_row(grad_source, step, tl.where(index + 1 < grad_rows, has_grad, 0), inner, 0, STRIP)
-            bias_total += _sum(grads[WINDOW - 1])
-            totals = _correlate_each(totals, row, grads)
+            ahead = load_row(source, step, tl.where(index + 1 < steps, readable, 0), inner, PADDING, SPAN)
+            grad_ahead = load_row(grad_source, step, tl.where(index + 1 < grad_rows, has_grad, 0), inner, 0, STRIP)
+            if PF:
+                prefetch_row(
+                    source + (PF * width + PADDING) * channels,
+                    step,
+                    tl.where(index + 1 + PF < steps, readable - PADDING, 0),
+                )
+                prefetch_row(
+                    grad_source + PF * out_width * channels, step, tl.where(index + 1 + PF < grad_rows, has_grad, 0)
+                )
+            bias_total += row_sum(grads[WINDOW - 1])
+            totals = correlate_each(totals, row, grads)
 
     sums: tl.tuple = ()
     for down in tl.static_range(WINDOW):
         sums = sums + totals[WINDOW - 1 - down]
     target = partials + tl.program_id(0) % bands * slots * channels + thread
-    _store_row(target, bands * slots * channels, tl.where(slot < slots, len(sums) + 1, 0), sums + (bias_total,))
+    store_row(target, bands * slots * channels, tl.where(slot < slots, len(sums) + 1, 0), sums + (bias_total,))
 
 
 @Kernel
@@ -291,9 +209,10 @@ def depthwise_backward_sums_kernel(
         total += load(partials + (tap * count + row) * channels + channel, (row < count) & (channel < channels))
     sums = tl.sum(total, 0)
     place = channel * channel_stride + tap // WINDOW * row_stride + tap % WINDOW * column_stride
-    tl.store(grad_weight + place, sums, mask=(channel < channels) & (tap < TAPS))
-    if grad_bias is not None:
-        tl.store(grad_bias + channel, sums, mask=(channel < channels) & (tap == TAPS))
+    if tap < TAPS:
+        tl.store(grad_weight + place, sums, mask=channel < channels)
+    elif grad_bias is not None:
+        tl.store(grad_bias + channel, sums, mask=channel < channels)
 
 
 def _channels_last(images: Tensor) -> Tensor:
@@ -304,6 +223,7 @@ def _tile(window: int) -> dict[str, int]:
     return {
         "WINDOW": window,
         "STRIP": _STRIP,
+        "PF": _PF,
         "BLOCK": _THREADS,
         "num_warps": _THREADS // 32,
         **register_limit(_REGISTERS[window]),
