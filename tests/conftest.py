@@ -10,9 +10,13 @@ from hypothesis import settings
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Parts of their ids, longest first. Started last, they would leave the other cores idle.
+LONG_TESTS = ("test_kernel_builds", "test_examples", "test_docs", "/recipes/", "/cli/", "/bench/", "test_inductor")
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# Each test worker would otherwise start one compiler process for each core.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
@@ -30,7 +34,7 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
     quick_run.mark_the_rest_full(items)
-    items.sort(key=lambda item: "builds_and_fits" not in item.name)  # Started last, they would leave other cores idle.
+    items.sort(key=lambda item: [part not in item.nodeid for part in LONG_TESTS])
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

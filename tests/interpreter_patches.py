@@ -1,4 +1,7 @@
-"""Makes Triton's interpreter round as a GPU does, and spares it work that changes no result."""
+"""Makes Triton's interpreter round as a GPU does, and spares it work that changes no result.
+
+Without the patches that only spare work, a kernel takes about four times as long.
+"""
 
 import dataclasses
 import functools

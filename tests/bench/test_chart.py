@@ -12,6 +12,8 @@ pytest.importorskip("matplotlib")
 
 from torchweld._bench import chart
 
+pytestmark = pytest.mark.host
+
 TIMES = "\N{MULTIPLICATION SIGN}"
 CASES = {
     "win": {"clock": "kernel", "us": {"torchweld": 10, "eager": 40, "compile": 20, "floor": 9}},

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, HALF, OperatorCalls, assert_same, maker
+from support import DEVICE, HALF, OperatorCalls, assert_same, maker
 from torch.utils.checkpoint import checkpoint
 
 from torchweld import functional
@@ -69,7 +69,14 @@ def test_every_public_function_has_a_case(monkeypatch):
 
 @every_case
 @pytest.mark.kernels
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(torch.float32, marks=pytest.mark.sampled(one_in=3)),
+        torch.float16,
+        pytest.param(torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
 def test_kernels_are_as_accurate_as_torch(case, dtype, poison):
     for shape in case.shapes:
         check_case(case, case.inputs(maker(dtype), *shape))
@@ -99,6 +106,7 @@ def test_float64_equals_the_formula_and_passes_gradcheck(case):
 
 @every_case
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 0.0), (1.0, 300.0), (40.0, 0.0)])
+@pytest.mark.sampled(one_in=5)
 def test_ill_conditioned_data(case, scale, offset, poison):
     inputs = small_inputs(case, HALF)
     name, first = next(iter(inputs.items()))
@@ -107,6 +115,7 @@ def test_ill_conditioned_data(case, scale, offset, poison):
 
 @every_case
 @pytest.mark.parametrize("layout", [spaced, padded, transposed])
+@pytest.mark.sampled(one_in=4)
 def test_any_strides_and_offset(case, layout, poison):
     inputs = case.inputs(maker(HALF), *case.shapes[min(1, len(case.shapes) - 1)])
     _, upstream = evaluate(case.oracle, inputs)
@@ -116,12 +125,14 @@ def test_any_strides_and_offset(case, layout, poison):
 @every_case
 @settings(max_examples=3 if DEVICE.type == "cuda" else 2, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(batch=st.integers(1, LARGE_BATCH), layout=st.sampled_from([torch.clone, spaced, padded]))
+@pytest.mark.sampled(one_in=5)
 def test_any_batch_size(case, poison, batch, layout):
     torch.manual_seed(batch)
     check_case(case, map_tensors(layout, small_inputs(case, HALF, batch)))
 
 
 @every_case_with_a_gradient
+@pytest.mark.sampled(one_in=4)
 def test_upstream_gradient_of_stride_zero(case, poison):
     inputs = small_inputs(case, HALF)
     expanded = [out.new_ones(()).expand(out.shape) for out in as_tuple(case.ours(**inputs))]
@@ -138,6 +149,7 @@ def test_empty_batch(case, backend, poison):
 
 
 @every_case_with_a_gradient
+@pytest.mark.sampled(one_in=4)
 def test_inputs_and_upstream_gradients_stay_intact_through_repeated_backward(case):
     inputs = small_inputs(case, HALF)
     outputs = as_tuple(case.ours(**inputs))
@@ -152,6 +164,7 @@ def test_inputs_and_upstream_gradients_stay_intact_through_repeated_backward(cas
 
 
 @every_case_with_a_gradient
+@pytest.mark.sampled(one_in=4)
 def test_any_mix_of_requires_grad(case, poison):
     inputs = small_inputs(case)
     expected, upstream = evaluate(case.ours, inputs)
@@ -164,6 +177,7 @@ def test_any_mix_of_requires_grad(case, poison):
 
 @every_case_with_a_gradient
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.sampled(one_in=6)
 def test_without_autograd(case, mode):
     inputs = small_inputs(case)
     torch.manual_seed(SEED)
@@ -195,6 +209,7 @@ def test_double_backward_is_right_or_raises(case):
 
 @every_case_with_a_gradient
 @pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.sampled(one_in=4)
 def test_activation_checkpointing(case, reentrant):
     inputs = small_inputs(case)
     expected, upstream = evaluate(case.ours, inputs)
@@ -210,6 +225,7 @@ def test_activation_checkpointing(case, reentrant):
 
 
 @every_case
+@pytest.mark.sampled(one_in=3)
 def test_autocast_gives_the_dtypes_and_values_of_torch(case, backend):
     inputs = small_inputs(case)
 
@@ -227,6 +243,7 @@ def test_autocast_gives_the_dtypes_and_values_of_torch(case, backend):
 
 @every_case
 @pytest.mark.kernels
+@pytest.mark.sampled(one_in=10)
 def test_compiles_to_one_graph_for_all_batch_sizes(case):
     torch.compiler.reset()
     compiled = torch.compile(case.ours, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -245,6 +262,7 @@ def test_compiles_to_one_graph_for_all_batch_sizes(case):
 
 @every_case
 @pytest.mark.kernels
+@pytest.mark.sampled(one_in=2)
 def test_operators_match_their_schemas_and_fakes(case):
     with OperatorCalls() as seen:
         evaluate(case.ours, small_inputs(case))

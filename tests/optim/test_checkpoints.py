@@ -30,6 +30,7 @@ def through_a_file(state):
         (torch.bfloat16, {"precision": "stochastic"}),
     ],
 )
+@pytest.mark.combinations
 def test_a_resumed_run_equals_an_unbroken_one(make, dtype, options):
     unbroken = make(parameters(FEW_SHAPES, dtype), **options)
     resumed = make(copies(train(unbroken, 2)), **options)

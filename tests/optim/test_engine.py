@@ -21,6 +21,7 @@ from torchweld import optim
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=2)
 def test_empty_parameters_and_groups_leave_the_others_as_usual(make, backend):
     params = parameters()
     groups = [
@@ -33,6 +34,7 @@ def test_empty_parameters_and_groups_leave_the_others_as_usual(make, backend):
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=2)
 def test_groups_have_their_own_settings_also_when_added_later(make):
     first, second, third = parameters(SHAPES[1:])
     optimizer = make([{"params": [first], "lr": 0.03}, {"params": [second], "weight_decay": 0.0}])
@@ -60,6 +62,7 @@ def test_a_parameter_without_a_gradient_keeps_its_own_count(backend):
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=2)
 def test_clipping_inside_the_step_equals_clipping_before_it(make, backend):
     ours, expected = make(parameters(), max_grad_norm=2.0), make(parameters())
     for seed, scale in enumerate([1.0, 2.0**-10, 4.0]):
@@ -73,6 +76,7 @@ def test_clipping_inside_the_step_equals_clipping_before_it(make, backend):
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=2)
 def test_gradients_are_only_read(make, backend):
     optimizer = make(parameters(), max_grad_norm=0.1)
     params, expected = train(optimizer, 1), parameters()
@@ -83,6 +87,7 @@ def test_gradients_are_only_read(make, backend):
 
 @every_optimizer
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
+@pytest.mark.combinations
 def test_a_norm_that_is_not_finite_skips_the_step(make, bad, backend):
     optimizer = make(parameters(), max_grad_norm=1.0)
     params = train(optimizer, 1)
@@ -93,6 +98,7 @@ def test_a_norm_that_is_not_finite_skips_the_step(make, bad, backend):
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=2)
 def test_fp32_parameters_take_16_bit_gradients_among_mixed_dtypes(make, backend):
     params, expected = parameters(), parameters()
     params[1].data, expected[1].data = params[1].data.double(), expected[1].data.double()
@@ -109,6 +115,7 @@ def test_fp32_parameters_take_16_bit_gradients_among_mixed_dtypes(make, backend)
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=2)
 def test_any_layout(make, backend, poison):
     shapes = [(4, 6, 3, 3), (30, 20), (9000,), (8, 5), (6, 7)]
     params = parameters(shapes)
@@ -187,6 +194,7 @@ def test_a_step_invalidates_a_graph_that_saved_the_weight(make):
 
 
 @every_optimizer
+@pytest.mark.sampled(one_in=3)
 def test_a_deep_copy_goes_its_own_way(make):
     optimizer = make(parameters(), max_grad_norm=1.0)
     train(optimizer, 1)

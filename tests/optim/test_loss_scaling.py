@@ -25,6 +25,7 @@ def scaled_step(scaler, optimizer, seed, overflow=False, between=lambda params: 
 @every_optimizer
 @both_scalers
 @pytest.mark.parametrize("max_grad_norm", [None, 3.0])
+@pytest.mark.combinations
 def test_overflows_change_nothing_and_other_steps_are_unscaled(make, scaler_type, max_grad_norm):
     optimizer, twin = (make(parameters(FEW_SHAPES), max_grad_norm=max_grad_norm) for _ in range(2))
     scaler = scaler_type(DEVICE.type, init_scale=1024.0)

@@ -23,6 +23,7 @@ def master_of(param, state):
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.float16, "master"), (torch.bfloat16, "master"), (torch.bfloat16, "remainder")]
 )
+@pytest.mark.combinations
 def test_masters_follow_the_fp32_run(make, dtype, precision, backend):
     params = parameters(dtype=dtype)
     expected = train(make(copies(params, torch.float32)), 3)

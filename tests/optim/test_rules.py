@@ -51,6 +51,7 @@ def test_wide_and_complex_parameters_equal_torch(name, dtype):
 
 @pytest.mark.parametrize("always_adapt", [False, True])
 @pytest.mark.parametrize("weight_decay", [0.0, 0.05])
+@pytest.mark.combinations
 def test_lamb_follows_timm(weight_decay, always_adapt, backend):
     lamb = pytest.importorskip("timm.optim.lamb")
     options = {"lr": 0.02, "weight_decay": weight_decay, "always_adapt": always_adapt, "max_grad_norm": 1.0}
@@ -134,6 +135,7 @@ def test_lamb_moves_a_weight_of_zeros_with_a_ratio_of_one(backend):
 
 @pytest.mark.parametrize("norm_type", [2, math.inf])
 @pytest.mark.parametrize("init_zero", [False, True])
+@pytest.mark.combinations
 def test_novograd_as_apex_defines_it(norm_type, init_zero, backend):
     def step_one(p, g, state, t):
         size = torch.linalg.vector_norm(g, norm_type)
@@ -179,6 +181,7 @@ def test_adafactor_with_a_fixed_beta_and_an_absolute_step(backend):
 
 @pytest.mark.parametrize("inner", [optim.SGD, torch.optim.SGD])
 @pytest.mark.parametrize(("clip", "maximize"), [(True, False), (False, True)])
+@pytest.mark.combinations
 def test_larc(inner, clip, maximize, backend):
     def step_one(p, g, state, t):
         g = -g if maximize else g

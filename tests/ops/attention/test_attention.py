@@ -17,6 +17,7 @@ def bounds(*lengths):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.sampled(one_in=2)
 def test_cross_attention_with_empty_sequences_and_spare_tokens(is_causal, backend, poison):
     lengths, key_lengths = [3, 0, 70, 2, 1], [40, 5, 33, 0, 1]
     tensors = randn(80, 2, 8, grad=True), randn(81, 1, 8, grad=True), randn(81, 1, 8, grad=True)

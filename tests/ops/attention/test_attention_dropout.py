@@ -77,6 +77,7 @@ def test_equals_the_formula(queries, keys, key_heads, mask_shape, is_causal, tok
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.sampled(one_in=2)
 def test_a_layers_gradients_reach_its_projection_with_no_copy(batch_first, monkeypatch):
     module = nn.MultiheadAttention(32, 2, 0.2, batch_first=batch_first, device=DEVICE, dtype=HALF)
     input, padding = randn(16, 16, 32, dtype=HALF, grad=True), randn(16, 16) > 1

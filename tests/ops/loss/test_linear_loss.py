@@ -44,6 +44,7 @@ def results(function, tensors, target, **options):
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("options", [{"max_targets": 9}, {"label_smoothing": 0.2, "softcap": 3.0, "z_loss": 0.01}])
+@pytest.mark.combinations
 def test_every_option_equals_the_unfused_loss(reduction, options, backend, poison):
     tensors, target = problem()
     options = {**options, "reduction": reduction, "weight": torch.rand(CLASSES, device=DEVICE)}
@@ -84,6 +85,7 @@ def test_every_label_ignored(rows, backend, poison):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("rows", "classes"), [(120, CLASSES), (3, 17000)])
+@pytest.mark.sampled(one_in=2)
 def test_16_bit_weight_gradients_are_summed_in_fp32_over_many_chunks(rows, classes, poison):
     case = CASES["linear_cross_entropy-unreduced"]
     check_case(case, case.inputs(maker(HALF), rows, 8, classes))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, HALF, assert_same, maker, randn, saved_tensors
 
@@ -12,6 +12,7 @@ from torchweld._bench.accuracy import check_case
 from torchweld._bench.cases import CASES
 
 
+@settings(max_examples=20 if DEVICE.type == "cuda" else 8)
 @given(st.sampled_from(["layer_norm", "rms_norm", "add_layer_norm"]), st.integers(1, 5), st.integers(8, 3000))
 def test_any_width(name, rows, width):
     torch.manual_seed(width)

@@ -100,6 +100,7 @@ def test_too_few_packed_rows_are_refused():
 
 
 @pytest.mark.parametrize("activation", ["relu", "sigmoid"])
+@pytest.mark.sampled(one_in=2)
 def test_a_packed_joint_is_the_padded_one_without_its_padding(activation, backend, poison):
     encoder, decoder = randn(4, 5, 300), randn(4, 4, 300)
     frames, columns = torch.tensor(FRAMES, device=DEVICE), torch.tensor(COUNTS, device=DEVICE) + 1
