@@ -15,6 +15,7 @@ from torch.nn.utils import prune
 
 from torchweld import CapturedStep, nn, optim
 from torchweld._capture.memory import HeldMemory, MemoryUse
+from torchweld._core.versions import under_dispatch_mode
 
 pytestmark = pytest.mark.filterwarnings("error:the captured step")
 SCALE = 1.0
@@ -80,6 +81,15 @@ def test_training_and_evaluating_in_turn_keep_their_graphs(replays):
     for turn in range(10):
         model.train(turn % 2 == 0)
         assert step(ones(2)).sum() == turn % 2 * 2
+    assert len(replays) == 8
+
+
+def test_calls_with_and_without_autocast_keep_their_graphs(replays):
+    layer = torch.nn.Linear(4, 4, device=DEVICE)
+    step = CapturedStep(layer, warmup=1)
+    for turn in range(10):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=turn % 2 == 1):
+            assert_same(step(ones(2, 4)), layer(ones(2, 4)).detach())
     assert len(replays) == 8
 
 
@@ -260,6 +270,19 @@ def test_memory_is_held_and_known_to_be_abandoned():
     assert not held.is_abandoned()
     hidden.clear()
     assert held.is_abandoned() and storage().nbytes() == 12
+
+
+def test_watching_memory_does_not_change_which_kernels_run():
+    with MemoryUse("cpu"):
+        assert not under_dispatch_mode()
+
+
+def test_a_tensor_is_never_mistaken_for_one_of_equal_value(replays):
+    factors = {"gain": ones()}
+    step = CapturedStep(lambda x: x * factors["gain"].add_(1), warmup=1)
+    assert [step(ones()).item() for _ in range(3)] == [2, 3, 4]
+    _old, factors["gain"] = factors["gain"], factors["gain"].clone()
+    assert (step(ones()).item(), factors["gain"].item()) == (5, 5)
 
 
 def test_a_copy_starts_with_no_graphs(replays):

@@ -33,6 +33,7 @@ class MemoryUse(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    _torchweld_passive = True  # Our ops choose their kernels as they do with no mode.
 
     def __init__(self, device_type: str) -> None:
         super().__init__()

@@ -54,6 +54,12 @@ def _is_standard(package: str) -> bool:
     return package in sys.stdlib_module_names
 
 
+def _is_opaque(kind: type) -> bool:
+    """Whether only the identity of such an object is watched."""
+    module = kind.__module__ or ""
+    return _is_standard(_package(module)) or module.startswith(_MACHINERY) or hasattr(kind, "_torchweld_opaque")
+
+
 def _host_values(tensor: Tensor) -> Any:
     if tensor.numel() <= _LONGEST:
         return repr(tensor.tolist())
@@ -155,9 +161,7 @@ class Walk:
                 self.watchlist.probes.append((functools.partial(pickle.dumps, value), label))
         elif issubclass(kind, Iterator) and "next" in self._reach.user_names.variables:
             self.iterators.append(label)
-        elif issubclass(kind, _NAMESPACES) or not (
-            _is_standard(_package(kind.__module__)) or (kind.__module__ or "").startswith(_MACHINERY)
-        ):
+        elif issubclass(kind, _NAMESPACES) or not _is_opaque(kind):
             self._object(value, label)
 
     def _tensor(self, tensor: Tensor, label: str) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ class Shared:
     reach: Reach
     buffers: Buffers = dataclasses.field(default_factory=dict)
     outputs: set[tuple[int, Any]] = dataclasses.field(default_factory=set)  # Places where a graph leaves new tensors.
+    # Parameters whose modules have been looked for, by id.
+    searched: weakref.WeakValueDictionary[int, Tensor] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
 
     def walk(self, steps: watching.Steps, constants: list[Any]) -> Walk:
         walk = self.reach.walk(list(steps.optimizers.values()), constants)
@@ -61,6 +64,8 @@ class WarmUp:
         return next((change.label for change in self._snapshot.changes() if not _is_alike(change)), None)
 
     def is_obsolete(self) -> bool:
+        if watching.modes(self._device_type) != self._modes:
+            return False
         return any(_is_final(change) for change in self._snapshot.changes() if not _is_alike(change))
 
 
@@ -164,6 +169,8 @@ class Recording:
         """Looks for the modules of parameters that the step used, though no name in its code led to them."""
         owned = {id(param) for module in walk.modules for param in module._parameters.values()}
         strays = {id(param): param for param in use.parameters() if id(param) not in owned}
+        strays = {key: param for key, param in strays.items() if key not in self._shared.searched}
+        self._shared.searched.update(strays)
         if not strays:
             return False
         watched = {id(tensor) for tensor, _ in walk.watchlist.tensors}
@@ -190,6 +197,8 @@ class Recording:
         return next((change.label for change in self._host_tensors.changes()), None)
 
     def is_obsolete(self) -> bool:
+        if watching.modes(self._shared.gpu.type) != self._modes:
+            return False  # The check of layouts is only valid in the modes in which it was made.
         changes = [change for change in self._snapshot.changes() if not self._is_harmless(change)]
         return any(map(_is_final, changes)) or self._memory.is_abandoned()
 

@@ -61,6 +61,8 @@ class CapturedStep:
         max_graphs: How many shapes of batch get graphs. One more is an error.
     """
 
+    _torchweld_opaque = True  # A step that reaches its own wrapper does not depend on the wrapper's state.
+
     def __init__(self, step: Callable[..., Any], *, warmup: int = 2, max_graphs: int = 8) -> None:
         if warmup < 1 or max_graphs < 1:
             raise ValueError(f"warmup and max_graphs must be at least 1, got {warmup} and {max_graphs}")
@@ -139,7 +141,7 @@ class CapturedStep:
         if warm_up is None and (mismatch or cause):
             self._count_change(shape, mismatch or cause)
         steps = watching.Steps()
-        with steps.watching():
+        with watching.detaching_leftovers(self._shared.walk(steps, constants).modules), steps.watching():
             result = self._run_eagerly(step_on, tensors)
         latest = WarmUp(self._shared, steps, constants, calls=1 + (0 if warm_up is None else warm_up.calls))
         shape.warm_ups = [latest, *shape.warm_ups][:_MOST_STATES]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 from torch.optim import Optimizer
 from torch.optim import optimizer as torch_optimizers
@@ -46,6 +47,20 @@ def modes(device_type: str) -> tuple[Any, ...]:
 def host_random_state() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
+
+
+@contextlib.contextmanager
+def detaching_leftovers(modules: list[Module]) -> Iterator[None]:
+    """Detaches the attributes that the block computes anew, such as a weight under `torch.nn.utils.prune`.
+
+    Each would pass its autograd graph on to the next step, and with it a tie to a stream that no capture may wait for.
+    """
+    attributes = [(vars(module), name, value) for module in modules for name, value in vars(module).items()]
+    attributes = [entry for entry in attributes if isinstance(entry[2], Tensor) and entry[2].grad_fn is not None]
+    yield
+    for owner, name, old in attributes:
+        if isinstance(new := owner.get(name), Tensor) and new is not old and new.grad_fn is not None:
+            owner[name] = new.detach()
 
 
 class Steps:

@@ -104,7 +104,10 @@ def backward_keeps_graph() -> bool:
 
 def under_dispatch_mode() -> bool:
     """Whether a `TorchDispatchMode` of the user's, such as FlopCounterMode, sees each op."""
-    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return not all(getattr(mode, "_torchweld_passive", False) for mode in modes)
 
 
 def innermost_function_mode() -> Any:

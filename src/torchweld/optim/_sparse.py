@@ -29,7 +29,7 @@ class SparseSGD(RowOptimizer):
     Args:
         precision: "stochastic" rounds 16-bit weights at random, so that small updates are not lost.
         in_backward: Update inside the backward of each of our lookups, and store no gradient.
-        grad_scaler: With `in_backward`, the scaler of the loss. An overflow skips that update and lowers the scale.
+        grad_scaler: With `in_backward`, the scaler of the loss, for where backward cannot find it by itself.
     """
 
     _rule = sparse_sgd
