@@ -228,7 +228,7 @@ def test_accumulating_over_two_shapes_of_batch(zero_grad, replays):
             run.train(1)
 
     compare(script, optimizer="AdamW", zero_grad=zero_grad)
-    assert len(replays) == 14
+    assert len(replays) == (16 if zero_grad == "before" else 14)
 
 
 @pytest.mark.filterwarnings("ignore:the captured step")

@@ -66,6 +66,23 @@ def test_a_captured_step_with_loss_scaling_and_an_average():
     assert 0 < runs[0][0][0][1]["step"] < 7
 
 
+@pytest.mark.parametrize("streams", [30, 31, 32])
+def test_the_rate_is_not_frozen_when_a_new_stream_is_the_capturing_one(streams):
+    (weight,) = parameters([(3,)])
+    optimizer, weight.grad = optim.SGD([weight], 0.0), torch.ones_like(weight)
+    optimizer.step()
+    start, graph, stream = weight.detach().clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    for _ in range(streams):
+        torch.cuda.Stream()
+    optimizer.param_groups[0]["lr"] = 0.5
+    with torch.cuda.graph(graph, stream=stream):
+        optimizer.step()
+    torch.cuda.synchronize()
+    optimizer.param_groups[0]["lr"] = 2.0
+    graph.replay()
+    assert_same(weight, start - 2)
+
+
 def test_capturing_a_first_step_is_refused():
     optimizer = optim.AdamW(parameters())
     backward(optimizer)

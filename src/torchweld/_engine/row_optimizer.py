@@ -69,7 +69,8 @@ class RowOptimizer(FusedOptimizer):
         if any(not param.grad.is_sparse or param.grad.sparse_dim() != 1 for _, param in work):
             raise RuntimeError(f"{type(self).__name__} takes sparse gradients: give the lookup sparse=True")
         scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if scale is not None and self._missed_scaler:
+        missed_scaler, self._missed_scaler = self._missed_scaler, False
+        if scale is not None and missed_scaler:
             raise RuntimeError(
                 f"{type(self).__name__} has updated its tables in backward without unscaling the gradients, and the "
                 "update was too large: pass it the scaler as grad_scaler"
