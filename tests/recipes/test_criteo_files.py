@@ -71,8 +71,10 @@ def test_a_first_row_is_data_however_its_numbers_are_spelled(label):
         text_of([[*NAMES[1:], "click"], *([*row[1:], row[0]] for row in ROWS)], ","),
         text_of([[None] * 40, NAMES, *ROWS[:9], ["  "], *ROWS[9:], [" "]], ";", "\r"),
         text_of(ROWS).removesuffix("\n"),
+        text_of(ROWS, ", "),
+        text_of(ROWS, end="\t\n"),
     ],
-    ids=["other names", "label last", "blank rows", "no last newline"],
+    ids=["other names", "label last", "blank rows", "no last newline", "spaces", "last separator"],
 )
 def test_a_file_gives_the_same_rows_wherever_its_chunks_end(text, monkeypatch):
     expected = read(text_of(ROWS))

@@ -12,6 +12,15 @@ from torchweld._recipes.criteo_rows import CATEGORIES, COUNTS, Reader, estimate_
 from torchweld._recipes.recipe import InputError
 
 
+def _fraction_notes(reader: Reader) -> list[str]:
+    if reader.fraction is None:
+        return []
+    return [
+        f"Some counts, such as {reader.fraction:g}, are not whole. They are taken as raw, with a decimal point. "
+        "If they are already transformed, train with --counts transformed."
+    ]
+
+
 class CriteoRows:
     """All the rows of a file or a folder, to evaluate or to predict. Their start is checked at once."""
 
@@ -23,6 +32,7 @@ class CriteoRows:
         self._reader = Reader(counts_are_raw, needs_labels)
         if next(self.parts(), None) is None:
             raise InputError(f"{path} has no rows")
+        self.notes += _fraction_notes(self._reader)
 
     def parts(self) -> Iterator[Clicks]:
         return self._reader.read(self._files)
@@ -46,8 +56,7 @@ class CriteoClicks:
         # So short that it is not worth parsing again.
         self._whole = joined(itertools.starmap(self._for_training, start)) if rows < self._sampled_until else None
         self.rows = len(self._whole.labels) if self._whole else sum(map(estimate_rows, self._files))
-        if self._reader.saw_fractions:
-            self.notes.append("Some counts are not whole. If they are already transformed, pass --counts transformed.")
+        self.notes += _fraction_notes(self._reader)
 
     def _numbered(self) -> Iterator[tuple[int, Clicks]]:
         first = 0

@@ -27,6 +27,7 @@ COUNTS, CATEGORIES = 13, 26
 _COLUMNS = ["label", *(f"i{n + 1}" for n in range(COUNTS)), *(f"c{n + 1}" for n in range(CATEGORIES))]
 _LONGEST_CATEGORY = 256
 _CHUNK_BYTES, _CHUNK_ROWS = 2**22, 2**14
+_NO_NUMBER = [" ", *pyarrow.csv.ConvertOptions().null_values]
 _FIRST_LINE = re.compile(rb"[^\r\n]*?[^\s,;|\"][^\r\n]*")
 
 
@@ -114,7 +115,7 @@ def _parse_text(lines: Any, width: int, delimiter: str, chosen: Sequence[int]) -
         pyarrow.csv.ParseOptions(
             delimiter=delimiter, invalid_row_handler=lambda row: "error" if row.text.strip() else "skip"
         ),
-        pyarrow.csv.ConvertOptions(column_types=types, include_columns=names),
+        pyarrow.csv.ConvertOptions(column_types=types, null_values=_NO_NUMBER, include_columns=names),
     )
     return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
@@ -129,8 +130,9 @@ def _text_chunks(path: Path, needs_labels: bool) -> Iterator[_Chunk]:
     line = first_line[0].decode(errors="replace")
     delimiter = max("\t,;|", key=line.count)
     fields = next(csv.reader([line], delimiter=delimiter))
-    chosen = _chosen(fields, needs_labels)
-    header = _is_header(fields, chosen)
+    names = fields[: len(_COLUMNS)] if fields[len(_COLUMNS) :] == [""] else fields  # A separator ends each row.
+    chosen = _chosen(names, needs_labels)
+    header = _is_header(names, chosen)
     start = start[first_line.end() if header else first_line.start() :]
     for lines in itertools.chain([pa.py_buffer(start)], pieces):
         yield _Chunk(path, int(header), functools.partial(_parse_text, lines, len(fields), delimiter, chosen))
@@ -186,11 +188,12 @@ class Reader:
     """Reads files in order, while threads parse the chunks that come next.
 
     Attributes:
-        saw_fractions: Whether a count that it has taken as raw was not whole.
+        fraction: A count that it has taken as raw and that was not whole, if there was one.
     """
 
     def __init__(self, counts_are_raw: bool = True, needs_labels: bool = True) -> None:
-        self._counts_are_raw, self._needs_labels, self.saw_fractions = counts_are_raw, needs_labels, False
+        self._counts_are_raw, self._needs_labels = counts_are_raw, needs_labels
+        self.fraction: float | None = None
 
     def _chunks(self, files: Sequence[Path]) -> Iterator[_Chunk]:
         for path in files:
@@ -213,8 +216,8 @@ class Reader:
         for fault, at in faults.items():
             if at.any():
                 raise ValueError(f"Row #{at.argmax() + 1}: {fault}")
-        if self._counts_are_raw and (np.floor(counts) < counts).any():
-            self.saw_fractions = True
+        if self._counts_are_raw and (fractional := np.floor(counts) < counts).any():
+            self.fraction = float(counts[fractional][0])
         numbers = np.log(np.fmax(counts + 3, 1)) if self._counts_are_raw else np.nan_to_num(counts)
         kept = slice(None) if filled.all() else filled
         return Clicks(*(torch.from_numpy(np.ascontiguousarray(each.T[kept])) for each in (numbers, ids, labels))), rows

@@ -64,4 +64,8 @@ class DeepSpeedTransformerConfig:
     @classmethod
     def from_json_file(cls, json_file: str | os.PathLike[str]) -> Self:
         """The settings in a JSON file, of UTF-8 or UTF-16."""
-        return cls.from_dict(json.loads(Path(json_file).read_bytes()))
+        settings = json.loads(Path(json_file).read_bytes())
+        for name, value in settings.items():
+            if name in _DEFAULTS and isinstance(value, str):  # "false" would count as true.
+                raise ValueError(f"{json_file}: {name} must be a number, true or false, with no quotes, got {value!r}")
+        return cls.from_dict(settings)
