@@ -116,6 +116,7 @@ def test_doctor_reports_the_backend_and_checks_an_op():
 
 
 @pytest.mark.kernels
+@pytest.mark.host
 def test_doctor_names_the_cure_for_a_missing_compiler():
     assert "Install gcc or clang" in run_python("-m", "torchweld", "doctor", CC="no-such-compiler").stdout
 

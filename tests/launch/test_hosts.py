@@ -5,6 +5,7 @@ from command_support import assert_one_line_error, invoke
 
 from torchweld._launch.hosts import read_hostfile, read_variables, select
 
+pytestmark = pytest.mark.host
 HOSTS = {"a": [0, 1, 2], "b": [0, 1], "c": [0, 1]}
 
 

@@ -6,10 +6,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from click_support import NAMES, ROWS, losses, run, text_of, write_split_binary
 from command_support import assert_one_line_error, invoke
 
-from torchweld._recipes.dlrm import SIZES
+from torchweld._recipes.dlrm import DlrmRecipe
+from torchweld._recipes.recipe import Options
+from torchweld._recipes.training import Track
 
 pytest.importorskip("pyarrow")
 
@@ -44,7 +47,9 @@ def test_the_rate_and_the_batch_take_effect_and_are_remembered(recipe):
     assert slow[0] == fast[0] != train(recipe, "--steps", 1, "--batch", 3)[1][0]
     assert slow[1] != fast[1]
     again = "train", *recipe.split(), "--size", "tiny", "--checkpoint", "saved"
-    assert_one_line_error(invoke(*again), "another --lr (0.1)")
+    assert_one_line_error(invoke(*again, "--lr", 0.2), "another --lr (0.1)")
+    resumed = train(recipe, "--steps", 3, "--checkpoint", "saved")[1]
+    assert resumed == pytest.approx(train(*start, "--steps", 3, "--lr", 0.1, "--warmup", 10)[1], rel=5e-3)
     assert_one_line_error(invoke(*again, "--lr", "nan"), "--lr must be positive")
 
 
@@ -55,7 +60,28 @@ def test_a_run_says_that_it_repeats_its_data_or_ends_in_its_warm_up():
     quiet = run(2, "--data", "day_0", "--batch", 16, "--warmup", 2).output
     assert "passes" not in quiet
     assert "warm-up" not in quiet
-    assert all(size.steps > size.warmup_steps for size in SIZES.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "schedule"),
+    [
+        (Options("base"), (1.5, 500)),
+        (Options("large", Path("day_0")), (1.5, 500)),
+        (Options("base", steps=64_000), (1.5, 500)),
+        (Options("base", Path("day_0"), steps=64_000), (24, 8000)),
+        (Options("base").resumed({"--size": "base"}), (24, 8000)),  # As release 0.1.0 saved it.
+    ],
+)
+def test_dlrm_takes_nvidias_schedule_only_for_a_long_run_on_real_clicks(options, schedule):
+    size = DlrmRecipe(options, None, True, torch.device("cpu")).size
+    assert (size.peak_lr, size.warmup_steps) == schedule
+
+
+def test_a_run_that_diverges_stops_and_keeps_its_checkpoint():
+    options = "--lr", 1e9, "--warmup", 1, "--batch", 16, "--checkpoint", "saved"
+    losses(1, *options)
+    assert_one_line_error(run(40, *options), "the loss is no longer finite")
+    assert len(torch.load("saved/checkpoint.pt")["tracks"]["torchweld"]["losses"]) < 10
 
 
 def test_the_held_out_loss_is_that_of_the_predictions_for_the_users_file():
@@ -115,7 +141,5 @@ def test_a_text_model_predicts_what_it_has_learned(recipe, lines, expected):
 
 
 def test_the_speed_includes_the_wait_for_data():
-    from torchweld._recipes.training import Track
-
     track = Track(None, timed_units=100, timed_seconds=1.0, data_seconds=3.0)
     assert (track.units_per_second, track.units_per_step_second) == (25, 100)

@@ -18,6 +18,8 @@ from saved.module_cases import MODULES, public_objects
 import torchweld
 from torchweld import _old_paths
 
+pytestmark = pytest.mark.host
+
 
 def test_every_name_in_an_old_pickle_resolves():
     assert archive.unresolved(TORCHWELD) == [], "add these to MOVED in src/torchweld/_old_paths.py"

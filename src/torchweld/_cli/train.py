@@ -75,14 +75,14 @@ def bert(
     warmup: _Warmup = None,
 ) -> None:
     """Train a masked language model on a text, with bytes as tokens."""
-    _run(BertRecipe, Options(_size(size), data, held_out, lr, batch, warmup), steps, baseline, metrics, checkpoint)
+    _run(BertRecipe, Options(_size(size), data, held_out, lr, batch, warmup, steps), baseline, metrics, checkpoint)
 
 
 @app.command()
 def dlrm(
     data: Annotated[Path | None, typer.Option(help="A Criteo file or folder.", show_default="synthetic")] = None,
     size: _Size = None,
-    steps: Annotated[int | None, typer.Option(min=1, show_default="600 for tiny, else 10000")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, show_default="600 for tiny, else 2000")] = None,
     baseline: _Baseline = False,
     metrics: _Metrics = None,
     checkpoint: _Checkpoint = None,
@@ -97,7 +97,7 @@ def dlrm(
 ) -> None:
     """Train NVIDIA's DLRM to predict clicks."""
     recipe = functools.partial(DlrmRecipe, table_rows=table_rows, counts_are_raw=counts == Counts.raw)
-    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup), steps, baseline, metrics, checkpoint)
+    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup, steps), baseline, metrics, checkpoint)
 
 
 @app.command()
@@ -116,7 +116,7 @@ def sparse_lm(
 ) -> None:
     """Train a block-sparse model to predict the next byte of a text."""
     recipe = functools.partial(SparseLmRecipe, kind=model.value)
-    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup), steps, baseline, metrics, checkpoint)
+    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup, steps), baseline, metrics, checkpoint)
 
 
 def _size(chosen: SizeName | None) -> str:
@@ -126,7 +126,6 @@ def _size(chosen: SizeName | None) -> str:
 def _run(
     make_recipe: Callable[..., Recipe],
     options: Options,
-    steps: int | None,
     baseline: bool,
     metrics: Path | None,
     checkpoint: Path | None,
@@ -139,8 +138,8 @@ def _run(
         if metrics:
             check_output("--metrics", metrics, options.data, options.held_out, checkpoint and checkpoint / NAME)
         where = _where(device)
-        run = Run(make_recipe(options, device=device), baseline, checkpoint)
-        steps = steps or run.recipe.steps
+        run = Run(functools.partial(make_recipe, device=device), options, baseline, checkpoint)
+        steps = options.steps or run.recipe.steps
         say(f"Training {run.recipe.title}. Running {where}.")
         for line in (*run.recipe.notes, *run.cautions(steps)):
             say(line)

@@ -34,16 +34,16 @@ def read(path: Path) -> dict[str, Any]:
     return contents
 
 
-def load(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """The folder's checkpoint, if it has one. It must come from a run with the same `settings`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (path := folder / NAME).exists():
-        return None
-    contents = read(path)
+def load(folder: Path) -> dict[str, Any] | None:
+    """The folder's checkpoint, if it has one."""
+    return read(folder / NAME) if (folder / NAME).exists() else None
+
+
+def check_settings(folder: Path, contents: dict[str, Any], settings: dict[str, Any]) -> None:
+    path = folder / NAME
     for name, value in settings.items():
         if (saved := contents["settings"].get(name)) != value:
             shown = "" if name == "--data" else f" ({'the default' if saved is None else saved})"
             raise InputError(
                 f"{path} comes from a run with another {name}{shown}; use the same, or another --checkpoint"
             )
-    return contents

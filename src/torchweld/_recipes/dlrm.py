@@ -24,12 +24,14 @@ class Size(NamedTuple):
     held_out: int
 
 
-_NVIDIA = Size(100_000, (512, 256, 128), (1024, 1024, 512, 256), 65536, 24.0, 8000, 10_000, 2**18)
+_NVIDIA = Size(100_000, (512, 256, 128), (1024, 1024, 512, 256), 65536, 24.0, 8000, 2000, 2**18)
 SIZES = {
     "tiny": Size(1000, (32, 16), (64, 32), batch=512, peak_lr=0.5, warmup_steps=20, steps=600, held_out=2**13),
     "base": _NVIDIA,
     "large": _NVIDIA._replace(table_rows=1_000_000),
 }
+# NVIDIA's warm-up, ended early. The synthetic clicks diverge at about twice this rate.
+_SHORT_RUN_LR, _SHORT_RUN_WARMUP = 1.5, 500
 _FEWEST_EVALUATED = 4096  # At a time, however small the training batch is.
 _DECAY_START, _DECAY_END = 48_000, 72_000
 
@@ -173,11 +175,19 @@ def table_sizes(size: Size, source: ClickRows) -> list[int]:
     return [min(rows or size.table_rows, size.table_rows) for rows in source.cardinalities]
 
 
+def _with_schedule(options: Options) -> Options:
+    """NVIDIA's schedule is for a run on real clicks that outlasts its warm-up."""
+    is_long = options.data is not None and (options.steps or 0) > _NVIDIA.warmup_steps
+    if is_long or options.size == "tiny" or options.is_resumed:
+        return options
+    return options._replace(lr=options.lr or _SHORT_RUN_LR, warmup=options.warmup or _SHORT_RUN_WARMUP)
+
+
 class DlrmRecipe:
     unit, last_learning_step = "samples", _DECAY_END
 
     def __init__(self, options: Options, table_rows: int | None, counts_are_raw: bool, device: torch.device) -> None:
-        default, self.device = SIZES[options.size], device
+        options, default, self.device = _with_schedule(options), SIZES[options.size], device
         self.size: Size = options.resized(default)._replace(table_rows=table_rows or default.table_rows)
         self.source: ClickSource
         if options.data is not None:
@@ -195,6 +205,7 @@ class DlrmRecipe:
             if (rows.numbers, list(rows.cardinalities)) != (self.source.numbers, list(self.source.cardinalities)):
                 raise InputError(f"{options.held_out} has other features than {options.data}")
             self.notes = [*self.notes, f"Holding out {options.held_out}.", *rows.notes]
+        self.notes.append(f"The learning rate climbs to {self.size.peak_lr:g} over {self.size.warmup_steps:,} steps.")
         self.title = f"DLRM-{options.size} on {self.source.description}"
         self.settings: dict[str, Any] = {"recipe": "dlrm", "--data": self.source.digest, **options.settings(default)}
         self.settings |= {"--table-rows": self.size.table_rows, "--counts": None if counts_are_raw else "transformed"}

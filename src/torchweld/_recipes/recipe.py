@@ -37,6 +37,13 @@ class Options(NamedTuple):
     lr: float | None = None
     batch: int | None = None
     warmup: int | None = None
+    steps: int | None = None
+    is_resumed: bool = False
+
+    def resumed(self, settings: dict[str, Any]) -> "Options":
+        """What the user leaves out is as it was in the run with these `settings`."""
+        chosen = {name: getattr(self, name) or settings.get(f"--{name}") for name in ("lr", "batch", "warmup")}
+        return self._replace(**chosen, is_resumed=True)
 
     def resized(self, size: Any) -> Any:
         chosen = {"peak_lr": self.lr, "batch": self.batch, "warmup_steps": self.warmup}

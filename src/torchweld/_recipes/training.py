@@ -4,16 +4,17 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchweld._recipes import checkpoint, ranks
-from torchweld._recipes.recipe import InputError, Learner, Recipe, can_replay, replaying
+from torchweld._recipes.recipe import InputError, Learner, Options, Recipe, can_replay, replaying
 
 _MANY_PASSES = 3
+_STEPS_TO_DIVERGE = 3
 _STEPS_BETWEEN_SYNCS = 10
 _WARM_UP_STEPS = 2  # They compile kernels, so they are left out of the speed.
 _TRAINING_PER_SAVING = 20  # A checkpoint is written whenever that keeps saving to this fraction of the time.
@@ -41,15 +42,22 @@ class Track:
 
 
 class Run:
-    def __init__(self, recipe: Recipe, baseline: bool, folder: Path | None) -> None:
+    def __init__(
+        self, make_recipe: Callable[[Options], Recipe], options: Options, baseline: bool, folder: Path | None
+    ) -> None:
+        # Only the first rank touches the folder, so machines need not share it.
+        saved = ranks.from_first(None if folder is None or ranks.rank() else checkpoint.load(folder))
+        recipe = make_recipe(options.resumed(saved["settings"]) if saved else options)
         self.recipe, self.folder, self.device = recipe, folder, recipe.device
         self._settings = {**recipe.settings, "--baseline": baseline}
         if ranks.count() > recipe.batch:
             raise InputError(
                 f"a batch of {recipe.batch} cannot be split over {ranks.count()} ranks; use fewer, or a larger --batch"
             )
-        # Only the first rank touches the folder, so machines need not share it.
-        saved = ranks.from_first(None if folder is None or ranks.rank() else checkpoint.load(folder, self._settings))
+        if folder is not None and saved:
+            checkpoint.check_settings(folder, saved, self._settings)
+        elif folder is not None and ranks.rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
         self.tracks = {"torchweld": Track(recipe.learner(True))}
         if baseline:
             twin = self.tracks["baseline"] = Track(recipe.learner(False))
@@ -99,11 +107,17 @@ class Run:
                 with replaying(timed is track):
                     track.losses += self._train_stretch(timed, batches, stretch, stretch.start == warm_at + 1)
                 timed.data_seconds += waited
+            self._check_finite()
             if self.folder is not None and ranks.from_first(end == steps or time.perf_counter() > next_save):
                 start = time.perf_counter()
                 self._save(self.folder)
                 next_save = time.perf_counter() + _TRAINING_PER_SAVING * (time.perf_counter() - start)
             yield stretch
+
+    def _check_finite(self) -> None:
+        """Before a save, so that the last checkpoint is kept. One overflow in 16 bits is no reason to stop."""
+        if not any(map(math.isfinite, self.tracks["torchweld"].losses[-_STEPS_TO_DIVERGE:])):
+            raise InputError(f"the loss is no longer finite at step {self.step:,}; start again with a lower --lr")
 
     def _train_stretch(self, track: Track, batches: list[Any], stretch: range, restarts_clock: bool) -> list[float]:
         on_gpu = self.device.type == "cuda"
