@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from torchweld._core.portable import is_tracing_for_onnx
+
 _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -87,6 +89,8 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def require(condition: Tensor, message: str, error: type[Exception] = ValueError) -> None:
     """On the GPU, reading the condition would sync, so it becomes a device assert."""
+    if is_tracing_for_onnx():  # ONNX has no assert.
+        return
     if not condition.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(condition.all(), message)
     elif not condition.all():

@@ -18,8 +18,8 @@ def packed_cells(rows: int, frames: Tensor, columns: Tensor, length: int, width:
     sizes = frames * columns
     ends, row = sizes.cumsum(0), torch.arange(rows, device=frames.device)
     require(ends <= rows, "there must be a packed row for each pair of a frame and a count of labels")
-    if len(ends) == 0:
+    if ends.shape[0] == 0:
         return torch.full_like(row, -1)
-    sample = torch.searchsorted(ends, row, right=True).clamp(max=len(ends) - 1)
+    sample = torch.searchsorted(ends, row, right=True).clamp(max=ends.shape[0] - 1)
     place, columns = row - (ends - sizes)[sample], columns[sample]
     return torch.where(row < ends[-1], (sample * length + place // columns) * width + place % columns, -1)

@@ -7,7 +7,7 @@ own op where there is one, and never turn a size into a Python number, which a t
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from torch.fx import Proxy
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import TraceError
 
+from torchweld._core.precision import autocast_dtype
 from torchweld._core.versions import constant_under_compile, is_fx_tracing, is_jit_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -130,18 +131,32 @@ def _listed(sizes: list[int]) -> list[int]:
 
 
 @scripted_as(_listed)
-def as_sizes(sizes: int | Sequence[int]) -> Any:
+def as_sizes(sizes: Any) -> Any:
     return sizes if isinstance(sizes, (tuple, list, Proxy)) else [sizes]
 
 
-def _dtypes_differ(tensor: Tensor | None, input: Tensor) -> bool:
-    return tensor is not None and tensor.dtype != input.dtype
+def _always_known(tensor: Tensor) -> bool:
+    return True
 
 
-@scripted_as(_dtypes_differ)
+@scripted_as(_always_known)
+def is_known(tensor: Tensor) -> bool:
+    """Whether its shape and dtype can be asked. Under torch.fx they cannot."""
+    return not isinstance(tensor, Proxy)
+
+
+def _autocasts_in_script(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled() if tensor.is_cuda else torch.is_autocast_cpu_enabled()
+
+
+@scripted_as(_autocasts_in_script)
+def autocasts(tensor: Tensor) -> bool:
+    return is_known(tensor) and autocast_dtype(tensor) is not None
+
+
 def dtypes_differ(tensor: Tensor | None, input: Tensor) -> bool:
-    """torch.fx knows no dtypes, so its graph takes the mixes that torch's op takes."""
-    return not isinstance(tensor, Proxy) and not isinstance(input, Proxy) and _dtypes_differ(tensor, input)
+    """False under torch.fx, whose graph then takes only the mixes that torch's op takes."""
+    return tensor is not None and is_known(tensor) and is_known(input) and tensor.dtype != input.dtype
 
 
 def like(tensor: Tensor, input: Tensor) -> Tensor:
@@ -153,11 +168,14 @@ def optional_like(tensor: Tensor | None, input: Tensor) -> Tensor | None:
 
 
 def with_dtype(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return tensor if dtype is None else tensor.to(dtype)
+    if dtype is None:
+        return tensor
+    return tensor if is_known(tensor) and tensor.dtype == dtype else tensor.to(dtype)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float64 or tensor.dtype == torch.float32 else tensor.float()
+def as_loss(loss: Tensor, logits: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    """In `out_dtype`, or else in torch's: the logits', or fp32 under autocast."""
+    return with_dtype(loss, out_dtype) if out_dtype is not None or autocasts(logits) else like(loss, logits)
 
 
 def dropped(input: Tensor, p: float, training: bool = True) -> Tensor:

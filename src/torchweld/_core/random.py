@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchweld._core.portable import is_recording
+
 RANDOM_VALUES = 1 << 16
 # Seven rounds are the fewest with which Philox4x32 passes BigCrush (Salmon et al., 2011).
 PHILOX_ROUNDS = 7
@@ -39,7 +41,9 @@ def dropout_levels(p: float) -> tuple[int, float]:
 
 
 def drop(values: Tensor, seed: Tensor, p: float, width: int) -> Tensor:
-    """Dropout on `values` seen as rows of `width` elements."""
+    """Dropout on `values` seen as rows of `width` elements. A tracer gets torch's own."""
+    if is_recording():
+        return torch.nn.functional.dropout(values, p)
     threshold, factor = dropout_levels(p)
     keep = random_bits(seed, values.numel() // max(width, 1), width) >= threshold
     return torch.where(keep.reshape(values.shape), values * factor, 0.0)

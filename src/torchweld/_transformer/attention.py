@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_float, check_probability
+from torchweld._core.portable import is_recording
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.attention.softmax.api import masked_softmax
 from torchweld._ops.attention.varlen.api import varlen_attention
@@ -14,6 +15,7 @@ from torchweld._ops.attention.varlen.batched import attend_if_faster
 from torchweld._ops.dense.linear.steps import project, project_heads
 from torchweld._ops.dense.pointwise.api import dropout_add
 from torchweld._ops.norm.layer_norm.api import LayerNorm, normalize
+from torchweld._transformer import portable
 from torchweld._transformer.masks import additive, check_masks, merge_masks
 
 
@@ -106,6 +108,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             key or value that is the query is normalized with it.
     """
 
+    _portable = portable.attention
+
     def __init__(self, embed_dim: int, num_heads: int, *args: Any, norm_residual: bool = False, **kwargs: Any) -> None:
         if embed_dim <= 0 or num_heads <= 0 or embed_dim % num_heads:
             raise ValueError(f"embed_dim must be a positive multiple of num_heads, got {embed_dim} and {num_heads}")
@@ -128,6 +132,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        if torch.jit.is_scripting() or is_recording():
+            masks = attn_mask, key_padding_mask, is_causal
+            return self._portable(query, key, value, masks, need_weights, average_attn_weights)
         options = need_weights, attn_mask, average_attn_weights, is_causal
         if self.bias_k is not None or self.add_zero_attn or query.is_nested:
             return torch.nn.MultiheadAttention.forward(self, query, key, value, key_padding_mask, *options)

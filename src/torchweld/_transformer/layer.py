@@ -9,10 +9,12 @@ from torch import Tensor
 
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.checks import check_boundaries, check_float, check_probability
+from torchweld._core.portable import is_recording, keyword_only
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.dense.linear.steps import activate_linear, project
 from torchweld._ops.dense.pointwise.api import dropout_add
 from torchweld._ops.norm.layer_norm.api import normalize
+from torchweld._transformer import portable
 from torchweld._transformer.attention import attend, attend_packed, check_input
 from torchweld._transformer.masks import check_masks
 
@@ -40,6 +42,8 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         recompute_norm: Rebuild the norms' inputs from their outputs in backward. See `layer_norm`'s `memory_efficient`.
         recompute_activation: Compute the activation again in backward instead of keeping it.
     """
+
+    _portable = portable.encoder_layer
 
     def __init__(
         self,
@@ -76,13 +80,13 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         self._activation_name = name
         self.recompute_norm, self.recompute_activation = recompute_norm, recompute_activation
 
+    @keyword_only("cu_seqlens")
     def forward(
         self,
         src: Tensor,
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
-        *,
         cu_seqlens: Tensor | None = None,
     ) -> Tensor:
         """As torch's, except that `is_causal` needs no `src_mask`.
@@ -90,6 +94,8 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         Args:
             cu_seqlens: Makes `src` a packed batch, `[tokens, d_model]`, as in `varlen_attention`. It takes no masks.
         """
+        if torch.jit.is_scripting():
+            return self._portable(src, self._activation_name, (src_mask, src_key_padding_mask, is_causal), cu_seqlens)
         masks = Masks(src_mask, src_key_padding_mask, is_causal, cu_seqlens)
         return run_layer(self, self._activation_name, src, masks, self.recompute_norm, self.recompute_activation)
 
@@ -110,6 +116,8 @@ def run_layer(
     recompute_activation: bool = False,
 ) -> Tensor:
     """The fused forward of any encoder layer with torch's submodules."""
+    if is_recording():
+        return portable.encoder_layer(layer, src, activation, masks[:3], masks.cu_seqlens)
     check_float("src", src)
     attention = layer.self_attn
     if src.is_nested:  # What torch.nn.TransformerEncoder passes at inference, for torch's own fast path.

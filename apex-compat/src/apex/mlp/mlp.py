@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mlp_cuda
-from torchweld._interop import refuse_double_backward
+from torchweld._interop import refuse_double_backward, refuse_scripting
 from torchweld.functional import mlp
 
 _CODES = {"none": 0, "relu": 1, "sigmoid": 2}
@@ -37,6 +37,8 @@ def mlp_function(bias: int, activation: int, input: Tensor, *parameters: Tensor)
 
 class MLP(torch.nn.Module):
     """The activation follows every layer, the last included."""
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(self, mlp_sizes: Sequence[int], bias: bool = True, activation: str = "relu") -> None:
         if activation not in _CODES:

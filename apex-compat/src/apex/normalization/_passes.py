@@ -29,7 +29,7 @@ def features_of(shape: Shape) -> tuple[int, ...]:
 
 def output_dtype(input: Tensor, weight: Tensor | None, mixed: bool) -> torch.dtype:
     """An fp32 input with 16-bit weights, which Apex refuses, is on its way to a 16-bit layer. T5 relies on that."""
-    if weight is not None and (mixed or (weight.itemsize == 2 and input.dtype == torch.float32)):
+    if weight is not None and (mixed or (weight.element_size() == 2 and input.dtype == torch.float32)):
         return weight.dtype
     return input.dtype
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from apex.amp._amp_state import _amp_state
 from apex.normalization._passes import NormFunction, Shape, features_of, forward_and_save, output_dtype
-from torchweld._interop import autocast_dtype
+from torchweld._interop import autocast_dtype, is_known
 from torchweld.functional import layer_norm, rms_norm
 
 
@@ -57,17 +57,26 @@ class FusedRMSNormFunction(NormFunction):
         return forward_and_save(ctx, (input, None, None), normalized_shape, eps, memory_efficient, False)
 
 
-def _options(input: Tensor, weight: Tensor | None, memory_efficient: bool, mixed: bool = False) -> dict[str, Any]:
+def out_dtype(input: Tensor, weight: Tensor | None, mixed: bool) -> torch.dtype | None:
     """Apex's norms follow torch's autocast down to 16 bits, but not the casts of its own O1."""
-    narrow = None if _amp_state.handle.is_active() else autocast_dtype(input)
-    return {"out_dtype": narrow or output_dtype(input, weight, mixed), "memory_efficient": memory_efficient}
+    if not is_known(input):
+        return weight.dtype if mixed and weight is not None else None
+    if not torch.jit.is_scripting():
+        narrow = None if _amp_state.handle.is_active() else autocast_dtype(input)
+        if narrow is not None:
+            return narrow
+    return output_dtype(input, weight, mixed)
+
+
+def _options(input: Tensor, weight: Tensor | None, memory_efficient: bool, mixed: bool = False) -> dict[str, Any]:
+    return {"out_dtype": out_dtype(input, weight, mixed), "memory_efficient": memory_efficient}
 
 
 def fused_layer_norm_affine(
     input: Tensor, weight: Any, bias: Any, normalized_shape: Any, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
     """It also takes the order of 2020, in which the shape comes second."""
-    if weight is not None and not isinstance(weight, Tensor):
+    if isinstance(weight, int | tuple | list):
         normalized_shape, weight, bias = weight, bias, normalized_shape
     return layer_norm(input, normalized_shape, weight, bias, eps, **_options(input, weight, memory_efficient))
 
@@ -108,6 +117,8 @@ def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | Non
 class _Norm(torch.nn.Module):
     """As in Apex it is no `torch.nn.LayerNorm`, which callers test for when they choose weight decay."""
 
+    __constants__ = ("_is_mixed",)
+    _is_mixed = False
     _parameter_values: tuple[tuple[str, float], ...]
     weight: Tensor
     bias: Tensor
@@ -140,21 +151,27 @@ class _Norm(torch.nn.Module):
 
 class FusedLayerNorm(_Norm):
     _parameter_values = ("weight", 1.0), ("bias", 0.0)
-    _function: Any = staticmethod(fused_layer_norm_affine)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._function(input, self.weight, self.bias, self.normalized_shape, self.eps, self.memory_efficient)
+        return layer_norm(
+            input, self.normalized_shape, self.weight, self.bias, self.eps,
+            out_dtype=out_dtype(input, self.weight, self._is_mixed), memory_efficient=self.memory_efficient,
+        )  # fmt: skip
 
 
 class FusedRMSNorm(_Norm):
     _parameter_values = (("weight", 1.0),)
-    _function: Any = staticmethod(fused_rms_norm_affine)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._function(input, self.weight, self.normalized_shape, self.eps, self.memory_efficient)
+        return rms_norm(
+            input, self.normalized_shape, self.weight, self.eps,
+            out_dtype=out_dtype(input, self.weight, self._is_mixed), memory_efficient=self.memory_efficient,
+        )  # fmt: skip
 
 
 class _Mixed(_Norm):
+    _is_mixed = True
+
     def __init__(
         self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
     ) -> None:
@@ -166,10 +183,6 @@ class _Mixed(_Norm):
 class MixedFusedLayerNorm(_Mixed, FusedLayerNorm):
     """The output has the weight's dtype."""
 
-    _function = staticmethod(mixed_dtype_fused_layer_norm_affine)
-
 
 class MixedFusedRMSNorm(_Mixed, FusedRMSNorm):
     """The output has the weight's dtype."""
-
-    _function = staticmethod(mixed_dtype_fused_rms_norm_affine)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_probability
+from torchweld._core.portable import keyword_only, refuse_scripting
 from torchweld._transformer.layer import Masks, run_layer
 
 _LAYER_IDS = itertools.count()
@@ -56,6 +57,8 @@ class DeepSpeedTransformerLayer(torch.nn.Module):
     It takes `(config, initial_weights, initial_biases)`, with or without a `layer_id` before them. The initial lists
     run query, key, value, attention output, attention norm, intermediate, output and norm.
     """
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -114,6 +117,7 @@ class DeepSpeedTransformerLayer(torch.nn.Module):
             dropout=part(p=0.0, training=False), dropout1=hidden_dropout, dropout2=hidden_dropout,
         )  # fmt: skip
 
+    @keyword_only("input", "input_mask")
     def forward(
         self,
         hidden_states: Any = None,
@@ -125,7 +129,6 @@ class DeepSpeedTransformerLayer(torch.nn.Module):
         past_key_value: Any = None,
         output_attentions: bool = False,
         grads: Any = None,
-        *,
         input: Tensor | None = None,
         input_mask: Tensor | None = None,
     ) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._interop import refuse_scripting
 from torchweld.functional import varlen_attention
 
 
@@ -20,6 +21,8 @@ class FMHAFun:
 
 
 class FMHA(torch.nn.Module):
+    __prepare_scriptable__ = refuse_scripting
+
     def __init__(self, config: Any) -> None:
         if config.hidden_size % config.num_attention_heads:
             raise ValueError(f"the {config.num_attention_heads} heads must divide hidden_size {config.hidden_size}")

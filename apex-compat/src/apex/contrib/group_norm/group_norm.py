@@ -6,12 +6,13 @@ from torch import Tensor
 from torchweld._interop import check_choice
 from torchweld.functional import group_norm
 
-_ACTIVATIONS = {"": "identity", "silu": "silu", "swish": "silu"}
+_ACTIVATIONS = ("", "silu", "swish")
 
 
 def torch_group_norm(x: Tensor, G: int, w: Tensor | None, b: Tensor | None, eps: float, act: str = "") -> Tensor:
-    check_choice("act", act, _ACTIVATIONS)
-    return group_norm(x, G, w, b, eps, activation=_ACTIVATIONS[act], out_dtype=x.dtype)
+    if not torch.jit.is_scripting():
+        check_choice("act", act, _ACTIVATIONS)
+    return group_norm(x, G, w, b, eps, activation="identity" if act == "" else "silu", out_dtype=x.dtype)
 
 
 cuda_group_norm_nhwc_one_pass = cuda_group_norm_nhwc_two_pass = torch_group_norm

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from apex.normalization._passes import NormFunction, forward_and_save
-from apex.normalization.fused_layer_norm import mixed_dtype_fused_layer_norm_affine
+from apex.normalization.fused_layer_norm import out_dtype
+from torchweld.functional import layer_norm
 
 
 class FastLayerNormFN(NormFunction):
@@ -18,7 +19,8 @@ class FastLayerNormFN(NormFunction):
 
 
 def _fast_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, memory_efficient: bool = False) -> Tensor:
-    return mixed_dtype_fused_layer_norm_affine(x, weight, bias, weight.shape, epsilon, memory_efficient)
+    dtype = out_dtype(x, weight, True)
+    return layer_norm(x, weight.shape, weight, bias, epsilon, out_dtype=dtype, memory_efficient=memory_efficient)
 
 
 class FastLayerNorm(torch.nn.Module):

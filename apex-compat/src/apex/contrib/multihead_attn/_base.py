@@ -19,6 +19,7 @@ from torchweld._interop import (
     merge_masks,
     normalize,
     project_heads,
+    refuse_scripting,
 )
 from torchweld.functional import dropout_add, linear
 
@@ -29,6 +30,8 @@ class Attention(torch.nn.Module):
     mask_additive = False
     out_proj_weight: Tensor
     out_proj_bias: Tensor | None
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(
         self,

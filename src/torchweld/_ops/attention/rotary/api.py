@@ -8,8 +8,9 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_boundaries, check_broadcasts, check_float, check_operand
 from torchweld._core.library import distinct
+from torchweld._core.portable import is_recording, keyword_only, recorded_as
 from torchweld._core.precision import upcast
-from torchweld._ops.attention.rotary import reference
+from torchweld._ops.attention.rotary import portable, reference
 from torchweld._ops.attention.rotary.autograd import Rotary
 
 
@@ -20,6 +21,7 @@ def _packed_positions(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return torch.where(token < cu_seqlens[-1], token - cu_seqlens[sequence], 0)
 
 
+@recorded_as(portable.rotary)
 def rotary(
     input: Tensor,
     cos: Tensor,
@@ -57,6 +59,7 @@ def rotary(
     return run(*distinct(input, cos, sin), interleaved)
 
 
+@recorded_as(portable.rotary_2d)
 def rotary_2d(
     input: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor, *, interleaved: bool = False
 ) -> Tensor:
@@ -71,10 +74,7 @@ def rotary_2d(
     tables = {"cos_h": (cos_h, height), "sin_h": (sin_h, height), "cos_w": (cos_w, width), "sin_w": (sin_w, width)}
     for name, (table, length) in tables.items():
         check_operand(name, table[:length], (length, size // 2), input)
-    cos, sin = (
-        torch.stack(torch.broadcast_tensors(by_row[:height, None], by_column[None, :width]), 2)[:, :, None]
-        for by_row, by_column in ((cos_h, cos_w), (sin_h, sin_w))
-    )
+    cos, sin = portable.image_table(cos_h, cos_w, height, width), portable.image_table(sin_h, sin_w, height, width)
     return rotary(input.unflatten(-1, (2, size // 2)), cos, sin, interleaved=interleaved).flatten(-2)
 
 
@@ -95,12 +95,10 @@ class RotaryEmbedding(torch.nn.Module):
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """`cos` and `sin` for `rotary`, as `[*positions.shape, 1, dim]`. Layers can share them."""
-        speeds = self.base ** (torch.arange(0, self.dim, 2, device=positions.device, dtype=torch.float32) / -self.dim)
-        speeds = speeds.repeat_interleave(2) if self.interleaved else speeds.repeat(2)
-        angles = positions[..., None, None] * speeds
-        return angles.cos(), angles.sin()
+        return portable.tables(positions, self.dim, self.base, self.interleaved)
 
-    def forward(self, input: Tensor, positions: Tensor | None = None, *, cu_seqlens: Tensor | None = None) -> Tensor:
+    @keyword_only("cu_seqlens")
+    def forward(self, input: Tensor, positions: Tensor | None = None, cu_seqlens: Tensor | None = None) -> Tensor:
         """Rotates queries or keys.
 
         Args:
@@ -108,6 +106,8 @@ class RotaryEmbedding(torch.nn.Module):
             positions: `[length]` or `[..., length]`; 0 to `length - 1` by default.
             cu_seqlens: For packed sequences, as `rotary` takes it. Each sequence then starts at the first position.
         """
+        if torch.jit.is_scripting() or is_recording():
+            return portable.rotary_embedding(input, positions, cu_seqlens, self.dim, self.base * 1.0, self.interleaved)
         if input.dim() < 3:
             raise ValueError(f"input must be [..., length, heads, size], got {tuple(input.shape)}")
         if positions is None:

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_broadcasts, check_float, check_probability
+from torchweld._core.portable import recorded_as
 from torchweld._core.random import draw_seed
-from torchweld._ops.attention.softmax import reference
+from torchweld._ops.attention.softmax import portable, reference
 from torchweld._ops.attention.softmax.autograd import Softmax
 
 
+@recorded_as(portable.masked_softmax)
 def masked_softmax(
     input: Tensor,
     mask: Tensor | None = None,
@@ -55,5 +57,10 @@ class MaskedSoftmax(torch.nn.Module):
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         return masked_softmax(
-            input, mask, self.scale, is_causal=self.is_causal, dropout_p=self.dropout, training=self.training
+            input,
+            mask,
+            self.scale * 1.0,
+            is_causal=self.is_causal,
+            dropout_p=self.dropout * 1.0,
+            training=self.training,
         )

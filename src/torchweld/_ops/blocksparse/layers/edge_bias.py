@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_float
+from torchweld._core.portable import refuse_scripting
 from torchweld._ops.blocksparse.matmul.api import Sizes, per_axis
 from torchweld._ops.norm.channel_norm.api import channel_affine
 
@@ -41,6 +42,8 @@ class ConvEdgeBias(torch.nn.Module):
     """
 
     _kinds: Tensor
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_float, check_operand
+from torchweld._core.portable import refuse_scripting
 from torchweld._ops.blocksparse.matmul import reference
 from torchweld._ops.blocksparse.matmul.api import block_sparse_linear, gated_blocks
 from torchweld._ops.blocksparse.matmul.holder import HoldsLayouts, fill_by_fan_in_
@@ -18,6 +19,8 @@ class BlockSparseLayer(HoldsLayouts):
     bias: Tensor | None
     gain: Tensor | None
     gate: Tensor | None
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(
         self,

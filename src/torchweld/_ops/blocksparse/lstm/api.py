@@ -8,12 +8,14 @@ from torch import Tensor
 from torchweld._core.backend import use_dot_kernels, use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
 from torchweld._core.library import distinct
+from torchweld._core.portable import is_recording, recorded_as, refuse_scripting
 from torchweld._core.precision import for_matmul
-from torchweld._ops.blocksparse.lstm import reference
+from torchweld._ops.blocksparse.lstm import portable, reference
 from torchweld._ops.blocksparse.lstm.autograd import Gates, Recurrence
 from torchweld._ops.blocksparse.matmul.api import block_sparse_linear, check_same_dtype
 from torchweld._ops.blocksparse.matmul.holder import HoldsLayouts, fill_by_fan_in_
 from torchweld._ops.blocksparse.matmul.layout import BLOCK_SIZES, BlockLayout, as_flags
+from torchweld._ops.blocksparse.matmul.reference import to_dense
 from torchweld._ops.dense.linear.steps import project
 from torchweld._ops.dense.pointwise.api import dropout
 
@@ -21,6 +23,7 @@ _PARAMETERS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "gain"
 _WIDEST_NORMALIZED = 16384  # A program holds one row of all four gates.
 
 
+@recorded_as(portable.lstm_gates)
 def lstm_gates(
     gates: Tensor, cell: Tensor, bias: Tensor | None = None, *, forget_bias: float = 0.0
 ) -> tuple[Tensor, Tensor]:
@@ -68,6 +71,8 @@ class LSTM(HoldsLayouts):
         input_layout: The same for every `weight_ih`.
         block_size: That of both layouts: 8, 16, 32, 64 or 128.
     """
+
+    __jit_unused_properties__ = ["layout", "input_layout"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -156,7 +161,36 @@ class LSTM(HoldsLayouts):
             *distinct(*tensors), self.layouts.get("layout"), reference.Form(self.forget_bias * 1.0, self.eps, learns)
         )
 
+    def _dense_weights(self) -> list[Tensor]:
+        """In the order of torch's own op."""
+        layouts = {"weight_ih": self.layouts.get("input_layout"), "weight_hh": self.layouts.get("layout")}
+        names = _PARAMETERS[: 4 if self.bias else 2]
+        pairs = [(getattr(self, name + suffix), layouts.get(name)) for suffix in self._suffixes for name in names]
+        return [param if layout is None else to_dense(param, layout) for param, layout in pairs]
+
+    def __prepare_scriptable__(self) -> "LSTM":
+        """TorchScript cannot look parameters up by a computed name, so it is given a list of them."""
+        if self.layer_norm or self.layouts:
+            refuse_scripting(self)
+        self._script_weights = self._dense_weights()
+        return self
+
+    def _portable(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None, weights: list[Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        return portable.lstm(
+            input, hx, weights, self.bias, self.forget_bias * 1.0, self.num_layers, self.dropout * 1.0, self.training,
+            self.bidirectional, self.batch_first,
+        )  # fmt: skip
+
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if torch.jit.is_scripting():
+            return self._portable(input, hx, self._script_weights)
+        if is_recording() and not self.layer_norm:
+            return self._portable(input, hx, self._dense_weights())
+        return self._step_through(input, hx)
+
+    def _step_through(self, input: Tensor, hx: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         check_float("input", input)
         given, batched = tuple(input.shape), input.dim() == 3
         input = for_matmul(input.transpose(0, 1) if batched and self.batch_first else input)

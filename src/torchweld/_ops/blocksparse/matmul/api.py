@@ -196,7 +196,8 @@ def block_sparse_scores(query: Tensor, key: Tensor, layout: BlockLayout, *, bloc
     check_placed("key", key, (*query.shape[:-2], key.shape[-2], query.shape[-1]), query.device)
     check_same_dtype("key", key, left)
     if not use_dot_kernels(left, _OP):
-        return reference.to_blocks(reference.matmul(for_matmul(query), for_matmul(key).mT), layout).to(left.dtype)
+        scores = reference.matmul(for_matmul(query), for_matmul(key).transpose(-2, -1))
+        return reference.to_blocks(scores, layout).to(left.dtype)
     out = BlockScores.apply(*distinct(left, right), layout, block_size)
     return out.view(*query.shape[: -len(layout.shape)], *out.shape[1:])
 
@@ -217,7 +218,7 @@ def block_sparse_matmul(blocks: Tensor, value: Tensor, layout: BlockLayout, *, t
     check_same_dtype("blocks", blocks, right)
     if not use_dot_kernels(right, _OP):
         matrix = reference.to_dense(for_matmul(blocks), layout)
-        return reference.matmul(matrix.mT if transpose else matrix, for_matmul(value)).to(right.dtype)
+        return reference.matmul(matrix.transpose(-2, -1) if transpose else matrix, for_matmul(value)).to(right.dtype)
     weight = blocks.reshape(right.shape[0], *blocks.shape[-3:])
     out = BlockProduct.apply(right, weight, None, layout, Form(transpose, True), ())
     return out.view(*value.shape[:-2], layout.shape[-1 if transpose else -2] * size, value.shape[-1])

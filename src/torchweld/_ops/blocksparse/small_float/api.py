@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float
+from torchweld._core.portable import is_recording, warn_of_leaving_out
 from torchweld._core.random import draw_seed
 from torchweld._ops.blocksparse.small_float import autograd, reference
 from torchweld._ops.blocksparse.small_float.autograd import Treat
@@ -100,6 +102,17 @@ def _round(input: Tensor, format: FloatFormat, seed: Tensor | None) -> Tensor:
     return run(input, highest, seed, 2**format.exponent_bits - 1, format.fraction_bits, format.denormals)
 
 
+def _treated(input: Tensor, treat: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
+    """`Treat`, which a tracer sees as its forward with the gradient passed straight through."""
+    if not is_recording():
+        return Treat.apply(input, treat, forward, backward)
+    if backward is not None:
+        warn_of_leaving_out("what quantize and filter_gradient do to the gradient")
+    if forward is None:
+        return input
+    return treat(input.detach(), *forward) + (input - input.detach()).nan_to_num(0.0)
+
+
 def quantize(
     input: Tensor, format: FloatFormat, grad_format: FloatFormat | None = None, *, round_gradient: bool = True
 ) -> Tensor:
@@ -119,7 +132,7 @@ def quantize(
         if one.fraction_bits > _ROOM[input.dtype][0]:
             raise ValueError(f"{input.dtype} cannot hold {one.fraction_bits} fraction bits; the input must be wider")
     forward, backward = [(one, draw_seed(input.device) if one.stochastic else None) for one in formats]
-    return Treat.apply(input, _round, forward, backward if round_gradient else None)
+    return _treated(input, _round, forward, backward if round_gradient else None)
 
 
 def _filter(input: Tensor, scale: float, limit: float, zero_infs: bool, zero_nans: bool) -> Tensor:
@@ -149,4 +162,4 @@ def filter_gradient(
     if saturate is not None and not saturate > 0:
         raise ValueError(f"saturate must be positive or None, got {saturate}")
     options = scale * 1.0, math.inf if saturate is None else saturate * 1.0, zero_infs, zero_nans
-    return Treat.apply(input, _filter, options if forward else None, options)
+    return _treated(input, _filter, options if forward else None, options)

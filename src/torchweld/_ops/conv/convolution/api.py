@@ -9,7 +9,9 @@ from torch import Tensor
 
 from torchweld._core.checks import check_broadcasts, check_choice, check_float, check_operand
 from torchweld._core.convolution import convolve
+from torchweld._core.portable import is_recording, keyword_only, recorded_as
 from torchweld._core.precision import autocast_dtype, cast
+from torchweld._ops.conv.convolution import portable
 from torchweld._ops.norm.channel_norm.api import Activated, affine
 from torchweld._ops.norm.channel_norm.autograd import Form, gapless
 
@@ -70,6 +72,7 @@ def _convolve(
     return out if batched else out[0]
 
 
+@recorded_as(portable.conv1d)
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -88,6 +91,7 @@ def conv1d(
     return _convolve(1, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
+@recorded_as(portable.conv2d)
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -115,6 +119,7 @@ def conv2d(
     return _convolve(2, input, weight, bias, (stride, padding, dilation, groups), scale, residual, mask, activation)
 
 
+@recorded_as(portable.conv3d)
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -136,7 +141,11 @@ def conv3d(
 class _Conv(Activated):
     _activations = _ACTIVATIONS
 
-    def forward(self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    @keyword_only("residual", "mask")
+    def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        if torch.jit.is_scripting() or is_recording():
+            out = self._conv_forward(input, self.weight, self.bias)  # type: ignore[operator]
+            return portable.epilogue(out, residual, mask, self.activation)
         conv: Any = self
         padding = conv.padding
         if conv.padding_mode != "zeros":

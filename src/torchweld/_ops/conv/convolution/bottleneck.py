@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.modules import is_unobserved
+from torchweld._core.portable import is_known, like, refuse_scripting
 from torchweld._core.precision import cast, upcast
 from torchweld._ops.conv.convolution.api import Conv2d, conv2d
 from torchweld._ops.conv.convolution.pointwise import convolve_with_port, is_pointwise, is_product
@@ -64,7 +65,7 @@ class FrozenBottleneck(torch.nn.Module):
             self.downsample = torch.nn.Sequential(shortcut, FrozenBatchNorm2d(out_channels, eps, **place))
 
     def _check(self, input: Tensor) -> None:
-        if input.dim() != 4 or input.shape[1] != self.conv1.in_channels:
+        if is_known(input) and (input.dim() != 4 or input.shape[1] != self.conv1.in_channels):
             raise ValueError(
                 f"input must be [batch, {self.conv1.in_channels}, height, width], got shape {tuple(input.shape)}"
             )
@@ -91,11 +92,22 @@ class FrozenBottleneck(torch.nn.Module):
     def _middle(self, hidden: Tensor) -> Tensor:
         return self.bn2(self._convolve(self.conv2, self.bn1(hidden)))
 
+    def __prepare_scriptable__(self) -> "FrozenBottleneck":
+        """A script calls the children directly, so it would lose what a subclass does between them."""
+        steps = "_filters", "_convolve", "_shortcut", "_middle"
+        if any(getattr(type(self), step) is not getattr(FrozenBottleneck, step) for step in steps):
+            refuse_scripting(self)
+        return self
+
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            hidden = self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(input)))))
+            shortcut = input if self.downsample is None else self.downsample(input)
+            return self.bn3(hidden, residual=like(shortcut, hidden))
         self._check(input)
         if not self._takes_shortcuts(input):
             hidden = self._convolve(self.conv3, self._middle(self._convolve(self.conv1, input)))
-            return self.bn3(hidden, residual=cast(self._shortcut(input), hidden.dtype))
+            return self.bn3(hidden, residual=like(self._shortcut(input), hidden))
         hidden, residual = convolve_with_port(self.conv1, input)
         # With the last scale in the filters, one gradient serves both the convolution and the residual.
         norm, filters = self.bn3, self._filters(self.conv3)

@@ -6,8 +6,9 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand
 from torchweld._core.library import distinct
+from torchweld._core.portable import recorded_as
 from torchweld._core.random import draw_seed
-from torchweld._ops.dense.gated import reference
+from torchweld._ops.dense.gated import portable, reference
 from torchweld._ops.dense.gated.autograd import Gated
 
 
@@ -27,6 +28,7 @@ def gated(gate: Tensor, up: Tensor | None, activation: str, p: float = 0.0) -> T
     return (Gated.apply if use_kernels(gate) else reference.gated)(gate, up, seed, activation, p)
 
 
+@recorded_as(portable.swiglu)
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, in one pass each way.
 
@@ -37,6 +39,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     return gated(gate, up, "silu")
 
 
+@recorded_as(portable.geglu)
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") -> Tensor:
     """`gelu(gate) * up`, with the arguments of `swiglu`.
 

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.checks import check_choice, check_float, check_operand, check_placed
+from torchweld._core.portable import recorded_as
 from torchweld._core.precision import autocast_dtype
+from torchweld._ops.dense.linear import portable
 from torchweld._ops.dense.linear.steps import activate_linear, project
 from torchweld._ops.dense.pointwise.api import bias_activation
 
@@ -29,6 +31,7 @@ def check_features(input: Tensor) -> int:
     return input.shape[-1]
 
 
+@recorded_as(portable.linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, main_grad: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`. Under autocast, its fp32 gradients come straight from the matrix products.
 
@@ -44,6 +47,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, main_gr
     return project(input, weight, bias, main_grad=main_grad)
 
 
+@recorded_as(portable.mlp)
 def mlp(
     input: Tensor,
     weights: Sequence[Tensor],
@@ -123,7 +127,11 @@ class MLP(torch.nn.Module):
         self.activation, self.activate_last, self.recompute = activation, activate_last, recompute
 
     def forward(self, input: Tensor) -> Tensor:
-        weights, biases = ([getattr(layer, name) for layer in self.layers] for name in ("weight", "bias"))
+        weights: list[Tensor] = []
+        biases: list[Tensor | None] = []
+        for layer in self.layers:
+            weights.append(layer.weight)  # type: ignore[arg-type]
+            biases.append(layer.bias)  # type: ignore[arg-type]
         return mlp(input, weights, biases, self.activation, activate_last=self.activate_last, recompute=self.recompute)
 
     def extra_repr(self) -> str:

@@ -7,8 +7,9 @@ from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
 from torchweld._core.library import distinct
+from torchweld._core.portable import recorded_as
 from torchweld._core.random import draw_seed
-from torchweld._ops.dense.pointwise import reference
+from torchweld._ops.dense.pointwise import portable, reference
 from torchweld._ops.dense.pointwise.autograd import Pointwise
 
 
@@ -35,6 +36,7 @@ def _run(input: Tensor, bias: Tensor | None, residual: Tensor | None, activation
     return reference.pointwise(input, bias, residual, seed, activation, p)
 
 
+@recorded_as(portable.bias_activation)
 def bias_activation(
     input: Tensor, bias: Tensor | None, activation: str = "gelu", *, dropout_p: float = 0.0, training: bool = True
 ) -> Tensor:
@@ -52,6 +54,7 @@ def bias_activation(
     return _pointwise(input, bias, None, activation, dropout_p if training else 0.0)
 
 
+@recorded_as(portable.dropout)
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.dropout` that stores no mask: backward rebuilds it from a seed.
 
@@ -64,6 +67,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return input.copy_(out) if inplace else out
 
 
+@recorded_as(portable.dropout_add)
 def dropout_add(
     input: Tensor, residual: Tensor, p: float = 0.5, training: bool = True, *, bias: Tensor | None = None
 ) -> Tensor:
@@ -110,4 +114,4 @@ class Dropout(torch.nn.Dropout):
     """`torch.nn.Dropout` on `dropout`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p, self.training, self.inplace)
+        return dropout(input, self.p * 1.0, self.training, self.inplace)

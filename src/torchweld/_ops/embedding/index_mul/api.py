@@ -6,11 +6,13 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_float, check_integers, check_operand
 from torchweld._core.library import distinct
+from torchweld._core.portable import recorded_as
 from torchweld._core.precision import cast
 from torchweld._ops.embedding.index_mul import reference
 from torchweld._ops.embedding.index_mul.autograd import Gather
 
 
+@recorded_as(reference.index_mul)
 def index_mul_2d(table: Tensor, factors: Tensor, index: Tensor) -> Tensor:
     """`table[index] * factors`, which keeps no copy of the gathered rows. It has derivatives of every order.
 

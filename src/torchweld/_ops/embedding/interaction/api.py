@@ -5,11 +5,13 @@ from torch import Tensor
 
 from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_float, check_operand
+from torchweld._core.portable import keyword_only, recorded_as
 from torchweld._core.precision import autocast_dtype, cast
-from torchweld._ops.embedding.interaction import reference
+from torchweld._ops.embedding.interaction import portable, reference
 from torchweld._ops.embedding.interaction.autograd import Interaction
 
 
+@recorded_as(portable.dot_interaction)
 def dot_interaction(features: Tensor, *, dense: Tensor | None = None, self_interaction: bool = False) -> Tensor:
     """DLRM's interaction: the first vector, then the dot product of each pair of vectors.
 
@@ -43,5 +45,6 @@ class DotInteraction(torch.nn.Module):
         """The output's width for `count` vectors of `width` features. `count` includes the dense vector."""
         return reference.output_width(count, width, self.self_interaction)
 
-    def forward(self, features: Tensor, *, dense: Tensor | None = None) -> Tensor:
+    @keyword_only("dense")
+    def forward(self, features: Tensor, dense: Tensor | None = None) -> Tensor:
         return dot_interaction(features, dense=dense, self_interaction=self.self_interaction)

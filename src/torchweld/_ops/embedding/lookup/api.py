@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_integers, check_operand
+from torchweld._core.portable import recorded_as
 from torchweld._engine.in_backward import updater_of
+from torchweld._ops.embedding.lookup import portable
 from torchweld._ops.embedding.lookup.autograd import Lookup, Route
 from torchweld._ops.embedding.lookup.reference import Options
 
@@ -57,6 +59,7 @@ def _renormalize(weight: Tensor, input: Tensor, max_norm: float | None, norm_typ
         torch.embedding_renorm_(weight.detach(), input.contiguous(), max_norm, norm_type)
 
 
+@recorded_as(portable.embedding)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -80,6 +83,7 @@ def embedding(
     return out.view(*input.shape, weight.shape[1])
 
 
+@recorded_as(portable.embedding_bag)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from torchweld._core.checks import check_choice, check_placed
+from torchweld._core.portable import is_recording
+from torchweld._ops.embedding.lookup import portable
 from torchweld._ops.embedding.lookup.api import check_lookup, check_offsets, look_up
 from torchweld._ops.embedding.lookup.reference import Options
 
@@ -62,6 +64,7 @@ class EmbeddingTables(torch.nn.Module):
     """
 
     starts: Tensor
+    __jit_unused_properties__ = ["tables"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -130,6 +133,11 @@ class EmbeddingTables(torch.nn.Module):
                 the second's, and so on. That is `tables * batch + 1` values.
             per_sample_weights: A factor on each id, of the input's shape. The mode must be "sum".
         """
+        if torch.jit.is_scripting() or is_recording():
+            return portable.look_up_tables(
+                input, offsets, per_sample_weights, self.weight, self.starts, self.mode, self.sparse, self.hash_ids,
+                self.out_dtype,
+            )  # fmt: skip
         tables, weight = len(self.num_embeddings), self.weight
         batch = batch_of(input, offsets, per_sample_weights, tables, self)
         check_placed("weight", weight, (sum(self.num_embeddings), weight.shape[1]), self.starts.device)

@@ -8,8 +8,9 @@ from torch.nn._reduction import legacy_get_string
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_placed, check_probability
+from torchweld._core.portable import recorded_as
 from torchweld._core.precision import loss_dtype
-from torchweld._ops.loss.cross_entropy import reference
+from torchweld._ops.loss.cross_entropy import portable, reference
 from torchweld._ops.loss.cross_entropy.autograd import CrossEntropy
 
 
@@ -35,6 +36,7 @@ def check_labels(
         raise ValueError("weight must not require a gradient: cross entropy has none for class weights")
 
 
+@recorded_as(portable.cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -112,5 +114,6 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(
             input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction,
-            label_smoothing=self.label_smoothing, softcap=self.softcap, z_loss=self.z_loss,
+            label_smoothing=self.label_smoothing * 1.0, softcap=None if self.softcap is None else self.softcap * 1.0,
+            z_loss=self.z_loss * 1.0,
         )  # fmt: skip

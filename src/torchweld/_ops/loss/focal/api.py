@@ -5,8 +5,9 @@ from torch import Tensor
 
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_placed, check_probability
+from torchweld._core.portable import recorded_as
 from torchweld._core.precision import loss_dtype
-from torchweld._ops.loss.focal import reference
+from torchweld._ops.loss.focal import portable, reference
 from torchweld._ops.loss.focal.autograd import FocalLoss
 
 
@@ -30,6 +31,7 @@ def check_focal(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, red
         raise ValueError("targets must not require a gradient: focal loss has none for them")
 
 
+@recorded_as(portable.sigmoid_focal_loss)
 def sigmoid_focal_loss(
     inputs: Tensor,
     targets: Tensor,
@@ -88,6 +90,6 @@ class SigmoidFocalLoss(torch.nn.Module):
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return sigmoid_focal_loss(
-            inputs, targets, self.alpha, self.gamma, self.reduction,
-            ignore_index=self.ignore_index, label_smoothing=self.label_smoothing,
+            inputs, targets, self.alpha * 1.0, self.gamma * 1.0, self.reduction,
+            ignore_index=self.ignore_index, label_smoothing=self.label_smoothing * 1.0,
         )  # fmt: skip

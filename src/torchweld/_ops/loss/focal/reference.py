@@ -10,22 +10,28 @@ from torchweld._core.precision import upcast
 BACKGROUND = -1
 
 
-def focal_loss(
-    inputs: Tensor, targets: Tensor, alpha: float, gamma: float, smoothing: float, ignore_index: int, summed: bool
-) -> Tensor:
-    logits, counted = upcast(inputs), None
+def losses(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, smoothing: float, ignore_index: int) -> Tensor:
+    logits = upcast(inputs)
+    counted: Tensor | None = None
     if not targets.is_floating_point():
-        if not torch.compiler.is_compiling():
-            check_cpu_indices("Target", targets, inputs.shape[-1], ignore_index, BACKGROUND)
-        counted = targets[..., None] != ignore_index
-        logits = logits.where(counted, 0.0)
-        targets = targets[..., None] == torch.arange(inputs.shape[-1], device=inputs.device)
+        counted = targets.unsqueeze(-1) != ignore_index
+        logits = logits.masked_fill(~counted, 0.0)
+        targets = targets.unsqueeze(-1) == torch.arange(inputs.size(-1), device=inputs.device)
     truth = targets.to(logits.dtype)
     smoothed = truth * (1 - smoothing) + smoothing / 2
     entropy = -smoothed * F.logsigmoid(logits) - (1 - smoothed) * F.logsigmoid(-logits)
     miss = truth * torch.sigmoid(-logits) + (1 - truth) * torch.sigmoid(logits)
-    losses = entropy * miss.clamp(min=torch.finfo(miss.dtype).tiny) ** gamma
+    smallest_normal = 2.0**-1022 if miss.dtype == torch.float64 else 2.0**-126
+    out = entropy * miss.clamp(min=smallest_normal) ** gamma
     if alpha >= 0:
-        losses = losses * (alpha * truth + (1 - alpha) * (1 - truth))
-    losses = losses if counted is None else losses.where(counted, 0.0)
-    return losses.sum() if summed else losses
+        out = out * (alpha * truth + (1 - alpha) * (1 - truth))
+    return out if counted is None else out.masked_fill(~counted, 0.0)
+
+
+def focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float, gamma: float, smoothing: float, ignore_index: int, summed: bool
+) -> Tensor:
+    if not targets.is_floating_point() and not torch.compiler.is_compiling():
+        check_cpu_indices("Target", targets, inputs.shape[-1], ignore_index, BACKGROUND)
+    out = losses(inputs, targets, alpha, gamma, smoothing, ignore_index)
+    return out.sum() if summed else out

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
+from torchweld._core.portable import keyword_only, recorded_as
 from torchweld._core.precision import autocast_dtype, compute_dtype, loss_dtype
 from torchweld._core.products import as_matrix
 from torchweld._ops.dense.linear.api import check_features, check_linear
 from torchweld._ops.loss.cross_entropy.api import check_labels, check_loss_options
 from torchweld._ops.loss.cross_entropy.reference import label_shares
-from torchweld._ops.loss.linear_cross_entropy import reference
+from torchweld._ops.loss.linear_cross_entropy import portable, reference
 from torchweld._ops.loss.linear_cross_entropy.autograd import LinearCrossEntropy, Options
 
 
@@ -26,6 +27,7 @@ def _counted_rows(counted: Tensor, bound: int | None) -> Tensor | None:
     return torch.argsort((~counted).to(torch.uint8), stable=True)[: -(-bound // 64) * 64]
 
 
+@recorded_as(portable.linear_cross_entropy)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -122,9 +124,11 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
         self.softcap, self.z_loss = softcap, z_loss
 
-    def forward(self, input: Tensor, target: Tensor, *, max_targets: int | None = None) -> Tensor:
+    @keyword_only("max_targets")
+    def forward(self, input: Tensor, target: Tensor, max_targets: int | None = None) -> Tensor:
         return linear_cross_entropy(
             input, self.linear.weight, target, linear_bias=self.linear.bias, weight=self.weight,
-            reduction=self.reduction, ignore_index=self.ignore_index, label_smoothing=self.label_smoothing,
-            softcap=self.softcap, z_loss=self.z_loss, max_targets=max_targets,
+            reduction=self.reduction, ignore_index=self.ignore_index, label_smoothing=self.label_smoothing * 1.0,
+            softcap=None if self.softcap is None else self.softcap * 1.0, z_loss=self.z_loss * 1.0,
+            max_targets=max_targets,
         )  # fmt: skip

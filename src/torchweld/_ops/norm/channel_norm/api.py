@@ -10,8 +10,9 @@ from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_operand
 from torchweld._core.library import distinct
+from torchweld._core.portable import is_recording, keyword_only, recorded_as
 from torchweld._core.precision import autocast_dtype
-from torchweld._ops.norm.channel_norm import reference
+from torchweld._ops.norm.channel_norm import portable, reference
 from torchweld._ops.norm.channel_norm.autograd import ChannelNorm, Form, FrozenNorm, channel_moments, gapless
 from torchweld._ops.norm.channel_norm.conversion import ConversionWarning
 
@@ -72,6 +73,7 @@ def affine(input: Tensor, residual: Tensor | None, *per_channel: Any, form: Form
     return FrozenNorm.apply(*distinct(input, residual, *per_channel), keep, form)
 
 
+@recorded_as(portable.batch_norm)
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -110,6 +112,7 @@ def batch_norm(
     return affine(input, residual, weight, bias, mean, variance, form=Form(eps, activation, input.dtype, training))
 
 
+@recorded_as(portable.group_norm)
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -140,6 +143,7 @@ def group_norm(
     return affine(input, None, weight, bias, *moments, form=Form(eps, activation, out_dtype, True))
 
 
+@recorded_as(portable.channel_affine)
 def channel_affine(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, *, activation: str = "identity"
 ) -> Tensor:
@@ -174,6 +178,8 @@ def run_batch_norm(
     norm: Any, input: Tensor, residual: Tensor | None, activation: str, function: Callable[..., Tensor] = batch_norm
 ) -> Tensor:
     """The forward of any of torch's batch norm modules."""
+    if function is batch_norm and is_recording():
+        return portable.run_batch_norm(norm, input, residual, activation)
     norm._check_input_dim(input)
     frozen = norm.training and not norm.track_running_stats
     mean, variance = (None, None) if frozen else (norm.running_mean, norm.running_var)
@@ -191,7 +197,12 @@ def run_batch_norm(
 
 
 class _BatchNorm(Activated):
-    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    _portable = portable.run_batch_norm
+
+    @keyword_only("residual")
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._portable(input, residual, self.activation)
         return run_batch_norm(self, input, residual, self.activation)
 
 
@@ -274,9 +285,10 @@ class FrozenBatchNorm2d(torch.nn.Module):
         state_dict.pop(prefix + "num_batches_tracked", None)  # So that an ordinary batch norm's state loads.
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    @keyword_only("residual")
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         return batch_norm(
-            input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps,
+            input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps * 1.0,
             residual=residual, activation=self.activation,
         )  # fmt: skip
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_float, check_float_dtype, check_operand, check_probability
 from torchweld._core.library import distinct
+from torchweld._core.portable import is_recording, keyword_only, recorded_as
 from torchweld._core.precision import autocast_dtype, compute_dtype
 from torchweld._core.random import draw_seed
 from torchweld._core.sharding import is_sharded
 from torchweld._core.versions import gpu_autocast_upcasts
-from torchweld._ops.norm.layer_norm import reference
+from torchweld._ops.norm.layer_norm import portable, reference
 from torchweld._ops.norm.layer_norm.autograd import Form, Norm
 from torchweld._ops.norm.layer_norm.sharded import on_own_rows
 
@@ -86,6 +87,7 @@ def normalize(
     return (out, input) if return_sum else out
 
 
+@recorded_as(portable.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -107,6 +109,7 @@ def layer_norm(
     return normalize(input, None, normalized_shape, weight, bias, eps, True, out_dtype, memory_efficient)
 
 
+@recorded_as(portable.rms_norm)
 def rms_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -125,6 +128,7 @@ def rms_norm(
     return normalize(input, None, normalized_shape, weight, bias, eps, False, out_dtype, memory_efficient)
 
 
+@recorded_as(portable.add_layer_norm)
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -161,6 +165,7 @@ def add_layer_norm(
     )  # fmt: skip
 
 
+@recorded_as(portable.add_rms_norm)
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -231,6 +236,8 @@ class RMSNorm(torch.nn.RMSNorm):
 class _AddNorm(torch.nn.Module):
     """Makes the norm that follows it in the bases take a residual."""
 
+    __constants__ = ("normalized_shape", "eps", "elementwise_affine", "return_sum")
+
     def __init__(
         self, *args: Any, dropout: float = 0.0, residual_in_fp32: bool = False, return_sum: bool = False, **kwargs: Any
     ) -> None:
@@ -238,7 +245,18 @@ class _AddNorm(torch.nn.Module):
         super().__init__(*args, **kwargs)
         self.dropout, self.residual_in_fp32, self.return_sum = dropout, residual_in_fp32, return_sum
 
-    def forward(self, input: Tensor, residual: Tensor, *, input_bias: Tensor | None = None) -> Any:
+    def _portable_norm(self, total: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        raise NotImplementedError
+
+    # TorchScript finds the result's type from `return_sum`, a constant, only if none is written.
+    @keyword_only("input_bias")
+    def forward(self, input: Tensor, residual: Tensor, input_bias: Tensor | None = None):  # type: ignore[no-untyped-def]  # noqa: ANN202
+        if torch.jit.is_scripting() or is_recording():
+            total = portable.add(input, residual, input_bias, self.dropout * 1.0, self.training, self.residual_in_fp32)
+            out = self._portable_norm(total, portable.normalized_dtype(input, self.residual_in_fp32, None))
+            if self.return_sum:
+                return out, total
+            return out
         norm: Any = self
         check_float("residual", residual)
         center = isinstance(self, LayerNorm)
@@ -260,6 +278,12 @@ class AddLayerNorm(_AddNorm, LayerNorm):  # type: ignore[misc]
         return_sum: Return `(output, sum)`.
     """
 
+    def _portable_norm(self, total: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        return layer_norm(total, self.normalized_shape, self.weight, self.bias, self.eps, out_dtype=out_dtype)
+
 
 class AddRMSNorm(_AddNorm, RMSNorm):  # type: ignore[misc]
     """`add_rms_norm` as a module, with the arguments and state of `RMSNorm` and the additions of `AddLayerNorm`."""
+
+    def _portable_norm(self, total: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+        return rms_norm(total, self.normalized_shape, self.weight, self.eps, out_dtype=out_dtype)

@@ -6,10 +6,12 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand
 from torchweld._core.library import distinct
-from torchweld._ops.norm.segment_norm import reference
+from torchweld._core.portable import recorded_as
+from torchweld._ops.norm.segment_norm import portable, reference
 from torchweld._ops.norm.segment_norm.autograd import SegmentNorm
 
 
+@recorded_as(portable.segment_layer_norm)
 def segment_layer_norm(
     input: Tensor,
     weight: Tensor | None = None,

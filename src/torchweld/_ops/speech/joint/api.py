@@ -8,6 +8,7 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_integers, check_operand, check_probability
 from torchweld._core.lattice import packed_cells, within
 from torchweld._core.library import distinct
+from torchweld._core.portable import keyword_only, refuse_scripting
 from torchweld._core.random import draw_seed
 from torchweld._ops.speech.joint import reference
 from torchweld._ops.speech.joint.autograd import Joint
@@ -97,19 +98,21 @@ class TransducerJoint(torch.nn.Module):
         dropout: The share of the result that is dropped in training.
     """
 
+    __prepare_scriptable__ = refuse_scripting
+
     def __init__(self, *, activation: str = "identity", dropout: float = 0.0) -> None:
         check_choice("activation", activation, ACTIVATIONS)
         check_probability("dropout", dropout)
         super().__init__()
         self.activation, self.dropout = activation, dropout
 
+    @keyword_only("packed_rows")
     def forward(
         self,
         encoder: Tensor,
         decoder: Tensor,
         encoder_lengths: Tensor | None = None,
         decoder_lengths: Tensor | None = None,
-        *,
         packed_rows: int | None = None,
     ) -> Tensor:
         return transducer_joint(

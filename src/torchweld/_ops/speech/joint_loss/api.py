@@ -8,6 +8,7 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
 from torchweld._core.lattice import packed_cells
 from torchweld._core.library import distinct
+from torchweld._core.portable import keyword_only, refuse_scripting
 from torchweld._core.precision import autocast_dtype, cast, loss_dtype
 from torchweld._core.random import draw_seed
 from torchweld._ops.speech.joint.api import check_joint
@@ -87,6 +88,8 @@ class JointRNNTLoss(torch.nn.Module):
         linear: The output layer, which decoding calls directly.
     """
 
+    __prepare_scriptable__ = refuse_scripting
+
     def __init__(
         self,
         in_features: int,
@@ -110,6 +113,7 @@ class JointRNNTLoss(torch.nn.Module):
         self.activation, self.dropout, self.reduction = activation, dropout, reduction
         self.blank, self.clamp, self.fastemit_lambda = blank, clamp, fastemit_lambda
 
+    @keyword_only("packed_rows")
     def forward(
         self,
         encoder: Tensor,
@@ -117,7 +121,6 @@ class JointRNNTLoss(torch.nn.Module):
         targets: Tensor,
         logit_lengths: Tensor,
         target_lengths: Tensor,
-        *,
         packed_rows: int | None = None,
     ) -> Tensor:
         return joint_rnnt_loss(

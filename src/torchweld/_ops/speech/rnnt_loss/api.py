@@ -6,6 +6,7 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_integers
 from torchweld._core.lattice import packed_cells, within
+from torchweld._core.portable import keyword_only, refuse_scripting
 from torchweld._core.precision import loss_dtype
 from torchweld._ops.speech.rnnt_loss import reference
 from torchweld._ops.speech.rnnt_loss.autograd import TransducerLoss
@@ -77,19 +78,23 @@ def rnnt_loss(
         raise ValueError(f"logits must have 4 dimensions, or 2 with max_logit_length, got shape {tuple(logits.shape)}")
     if targets.dim() != 2:
         raise ValueError(f"targets must be [batch, labels], got shape {tuple(targets.shape)}")
-    batch, length, width = (len(targets), max_logit_length or 0, targets.shape[1] + 1) if packed else logits.shape[:3]
+    batch, length, width = (
+        (targets.shape[0], max_logit_length or 0, targets.shape[1] + 1) if packed else logits.shape[:3]
+    )
     lattice = (batch, length, width, logits.shape[-1])
     options = checked_options(lattice[3], blank, fused_log_softmax, clamp, fastemit_lambda)
     out_dtype = out_dtype or loss_dtype(logits)
     check_float_dtype("out_dtype", out_dtype)
     labels, frames, counts = checked_transcripts(targets, logit_lengths, target_lengths, lattice, logits.device)
-    cells = packed_cells(len(logits), frames, counts + 1, length, width) if packed else None
+    cells = packed_cells(logits.shape[0], frames, counts + 1, length, width) if packed else None
     run = TransducerLoss.apply if use_kernels(logits) else reference.rnnt_loss
     return reduce_losses(run(logits, cells, labels, frames, counts, length, options), reduction).to(out_dtype)
 
 
 class RNNTLoss(torch.nn.Module):
     """`torchaudio.transforms.RNNTLoss` on `rnnt_loss`, with that function's `fastemit_lambda`."""
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(
         self,
@@ -105,13 +110,13 @@ class RNNTLoss(torch.nn.Module):
         self.blank, self.clamp, self.reduction = blank, clamp, reduction
         self.fused_log_softmax, self.fastemit_lambda = fused_log_softmax, fastemit_lambda
 
+    @keyword_only("max_logit_length")
     def forward(
         self,
         logits: Tensor,
         targets: Tensor,
         logit_lengths: Tensor,
         target_lengths: Tensor,
-        *,
         max_logit_length: int | None = None,
     ) -> Tensor:
         return rnnt_loss(

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._core.portable import is_recording, warn_of_leaving_out
 from torchweld._core.precision import upcast
 
 # Stands for log 0, whose gradient would be NaN.
@@ -45,7 +46,7 @@ def _losses(logits: Tensor, labels: Tensor, frames: Tensor, counts: Tensor, opti
 def rnnt_loss(
     logits: Tensor, cells: Tensor | None, labels: Tensor, frames: Tensor, counts: Tensor, length: int, options: Options
 ) -> Tensor:
-    shape, values = (len(labels), length, labels.shape[1] + 1, logits.shape[-1]), upcast(logits)
+    shape, values = (labels.shape[0], length, labels.shape[1] + 1, logits.shape[-1]), upcast(logits)
     if cells is not None:  # Rows of no sample go to one spare row.
         spare = shape[0] * shape[1] * shape[2]
         values = values.new_zeros(spare + 1, shape[3]).index_put((cells,), values)[:spare].view(shape)
@@ -53,6 +54,9 @@ def rnnt_loss(
     values = values.where(((t[:, None] < frames[:, None, None]) & (u <= counts[:, None, None]))[..., None], 0.0)
     losses = _losses(values, labels, frames, counts, options)
     if options.clamp <= 0 or not losses.requires_grad:
+        return losses
+    if is_recording():
+        warn_of_leaving_out("the clamp on the transducer loss's gradient")
         return losses
     grad = torch.autograd.grad(losses.sum(), values)[0].clamp(-options.clamp, options.clamp)
     return losses.detach() + ((values - values.detach()).nan_to_num(0.0) * grad).sum((1, 2, 3))
