@@ -1,4 +1,4 @@
-"""Each way of recording a module. A recorder takes a module and inputs, and returns a callable and its graph as text."""
+"""Each way of recording a module. From a module and inputs, a recorder makes a callable and its graph as text."""
 
 import io
 
@@ -16,12 +16,18 @@ def _reloaded(scripted):
     return loaded, str(loaded.inlined_graph)
 
 
+def jit():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit
+
+
 def trace(module, inputs):
-    return _reloaded(torch.jit.trace(module, inputs, check_trace=False))
+    return _reloaded(jit().trace(module, inputs, check_trace=False))
 
 
 def script(module, inputs):
-    return _reloaded(torch.jit.script(module))
+    return _reloaded(jit().script(module))
 
 
 def _any_size(inputs):

@@ -1,11 +1,13 @@
-"""`torchweld doctor` on a Triton that is there but cannot be used."""
+"""`torchweld doctor` on other cards, and on a Triton that is there but cannot be used."""
 
 import sys
 
 import pytest
 from command_support import invoke
 
+from torchweld._cli.doctor import what_it_gets
 from torchweld._core import backend
+from torchweld._core.cards import KNOWN_CARDS, Card
 
 
 @pytest.mark.parametrize(
@@ -27,3 +29,16 @@ def test_an_old_or_broken_triton_is_named(source, diagnosis, tmp_path, monkeypat
             sys.modules["triton"] = installed
     assert diagnosis in output
     assert "pip install" in output
+
+
+@pytest.mark.parametrize(
+    ("card", "said"),
+    [
+        (KNOWN_CARDS[86], "every kernel"),
+        (KNOWN_CARDS[75], "torch's ops for attention"),
+        (Card("P100", 60, 49152, 56), "no kernels. Triton needs sm_70"),
+        (Card("MI300X", 94, 65536, 304, is_rocm=True), "no kernels. The kernels have never run on an AMD GPU"),
+    ],
+)
+def test_it_says_what_a_card_gets(card, said):
+    assert said in what_it_gets(card)

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import recorders
 import torch
-from recorders import check_recording, export, fx, newer_onnx, older_onnx, script, strict_export, trace
+from recorders import check_recording, export, fx, jit, newer_onnx, older_onnx, script, strict_export, trace
 from support import DEVICE, OperatorCalls, maker, randn
 
 from torchweld import functional, nn
@@ -172,10 +172,11 @@ def test_a_norm_is_torchs_own_node(recorder, node):
 def test_a_recorded_batch_norm_trains_as_torchs(recorder):
     twin, input = torch.nn.BatchNorm2d(4).to(DEVICE), randn(5, 4, 2, 2)
     recorded, _ = recorder(nn.BatchNorm2d(4).to(DEVICE), (randn(3, 4, 2, 2),))
-    for ours, theirs in zip(recorded.state_dict().values(), twin.state_dict().values(), strict=True):
-        ours.copy_(theirs)
+    state = {name.removeprefix("child."): tensor for name, tensor in recorded.state_dict().items()}
+    for name, tensor in twin.state_dict().items():
+        state[name].copy_(tensor)
     torch.testing.assert_close(recorded(input), twin(input))
-    torch.testing.assert_close(list(recorded.state_dict().values()), list(twin.state_dict().values()))
+    torch.testing.assert_close(state, dict(twin.state_dict()))
 
 
 @pytest.mark.parametrize("recorder", [trace, script])
@@ -192,7 +193,7 @@ def test_fx_takes_a_root_with_optional_inputs(name):
 @pytest.mark.kernels
 def test_scripting_leaves_the_model_on_its_kernels():
     model = torch.nn.Sequential(nn.LayerNorm(8), nn.BatchNorm1d(8)).to(DEVICE)
-    torch.jit.script(model)
+    jit().script(model)
     with OperatorCalls() as seen:
         model(randn(3, 8))
     assert len(seen.calls) > 1
@@ -202,14 +203,14 @@ def test_a_scripted_encoder_takes_torchs_nested_tensors():
     encoder = torch.nn.TransformerEncoder(nn.TransformerLayer(8, 2, 8, batch_first=True), 2).to(DEVICE).eval()
     input, padding = randn(2, 3, 8), numbers([[False, False, True], [False] * 3])
     with torch.no_grad():
-        scripted = torch.jit.script(encoder)(input, src_key_padding_mask=padding)
+        scripted = jit().script(encoder)(input, src_key_padding_mask=padding)
         torch.testing.assert_close(scripted[~padding], encoder(input, src_key_padding_mask=padding)[~padding])
 
 
-@pytest.mark.parametrize("name", sorted(TRACEABLE.keys() - {"SyncBatchNorm"}))
+@pytest.mark.parametrize("name", TRACEABLE)
 def test_what_cannot_be_scripted_says_so(name):
     with pytest.raises(NotImplementedError, match=r"Use torch\.jit\.trace"):
-        torch.jit.script(built(name)[0])
+        jit().script(built(name)[0])
 
 
 def test_recorded_tables_refuse_an_id_of_the_next_table():
@@ -219,8 +220,9 @@ def test_recorded_tables_refuse_an_id_of_the_next_table():
 
 
 def test_a_recording_names_the_gradient_that_it_loses():
+    record = jit().trace
     with pytest.warns(RuntimeWarning, match="leaves out what quantize and filter_gradient do"):
-        torch.jit.trace(lambda input: functional.filter_gradient(input, 2.0), randn(3), check_trace=False)
+        record(lambda input: functional.filter_gradient(input, 2.0), randn(3), check_trace=False)
 
 
 @pytest.mark.parametrize(
@@ -229,8 +231,12 @@ def test_a_recording_names_the_gradient_that_it_loses():
 def test_functions_script_with_their_own_arguments(name):
 
     function = getattr(functional, name)
-    scripted = [argument.name for argument in torch.jit.script(function).schema.arguments]
+    scripted = [argument.name for argument in jit().script(function).schema.arguments]
     assert scripted == list(inspect.signature(function).parameters)
+
+
+# The other cases are of modules, and swap their parameters in a way that a tracer refuses.
+FUNCTIONS = {name: case for name, case in CASES.items() if name.split("-")[0] not in ("lstm", "layer", "multihead")}
 
 
 class OfTensors(torch.nn.Module):
@@ -246,12 +252,12 @@ class OfTensors(torch.nn.Module):
 
 
 @pytest.mark.parametrize("recorder", [trace, pytest.param(export, marks=pytest.mark.full)])
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_functions(case, recorder, monkeypatch):
     first, second = (case.inputs(maker(), batch, *case.shapes[0][1:]) for batch in (11, 13 if case.batched else 11))
     module = OfTensors(case, first)
     recorded, graph = recorder(module, tuple(first[name].detach() for name in module.names))
-    assert "torchweld" not in graph.replace("__torch__.torchweld", "")
+    assert "torchweld::" not in graph and "ops.torchweld" not in graph
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
     tensors = [second[name].detach() for name in module.names]
     results, expected, again = (

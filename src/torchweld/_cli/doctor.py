@@ -5,13 +5,15 @@ import os
 import platform
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import typer
 
 from torchweld import __version__, functional
 from torchweld._cli.output import say
-from torchweld._core.backend import c_compiler, requested_backend, triton_problem, use_kernels
+from torchweld._core.backend import c_compiler, card_problem, requested_backend, triton_problem, use_kernels
+from torchweld._core.cards import Card, card_of
 
 
 def doctor() -> None:
@@ -22,6 +24,8 @@ def doctor() -> None:
     _report("torch", torch.__version__)
     _report("Triton", _triton_version())
     _report("GPU", _gpus() if has_gpu else "none")
+    for card in dict.fromkeys(card_of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())):
+        _report("card", f"The {card.name} gets {what_it_gets(card)}")
     _report("C compiler", c_compiler() or "none")
     cures = [triton_problem(), None if has_gpu else _gpu_cure()]
     if triton_problem() is None:
@@ -52,8 +56,21 @@ def _triton_version() -> str:
 
 def _gpus() -> str:
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return "; ".join(
-        f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)" for card in cards
+    return "; ".join(f"{card.name} ({_architecture(card)}, {card.total_memory / 2**30:.0f} GiB)" for card in cards)
+
+
+def _architecture(properties: Any) -> str:
+    return f"sm_{properties.major}{properties.minor}" if torch.version.hip is None else properties.gcnArchName
+
+
+def what_it_gets(card: Card) -> str:
+    if problem := card_problem(card):
+        return f"no kernels. {problem}"
+    if card.has_fast_dot:
+        return f"every kernel, with tiles that fit its {card.shared_memory // 1024} KiB of shared memory"
+    return (
+        "torch's ops for attention, block-sparse products, the LSTM and the dot interaction, and our kernels for the "
+        "rest. It has no bf16 arithmetic, so train in fp16 with loss scaling, as `torchweld train` does"
     )
 
 
@@ -80,7 +97,8 @@ def _run_one_op(device: torch.device) -> None:
     if requested != "auto":
         reason = f"TORCHWELD_BACKEND={requested}"
     elif input.is_cuda:
-        reason = "there is a GPU, and Triton can run" if on_kernels else "Triton cannot run"
+        obstacle = "Triton cannot run" if triton_problem() else "this card gets no kernels"
+        reason = "there is a GPU, and Triton can run" if on_kernels else obstacle
     else:
         reason = "there is no GPU"
     _report("backend", f"{'triton (the kernels)' if on_kernels else 'torch (the reference path)'}, because {reason}")

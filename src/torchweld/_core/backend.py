@@ -61,6 +61,8 @@ def triton_problem() -> str | None:
     try:
         import triton
     except ImportError:
+        if torch.version.hip is not None:
+            return "Triton is not installed. Reinstall torch's ROCm build, which brings its own"
         return f"Triton is not installed. On Linux, run: pip install 'triton>={oldest}'"
     if not triton_is_supported(triton.__version__):
         return f"Triton {triton.__version__} is too old. Run: pip install 'triton>={oldest}'"

@@ -6,6 +6,7 @@ own op where there is one, and never turn a size into a Python number, which a t
 
 import functools
 import inspect
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -91,6 +92,11 @@ def recorded_as(form: Callable[..., Any]) -> Callable[[_Function], _Function]:
 def recordable(form: _Function) -> _Function:
     """A portable form for a module's `forward` to call."""
     return recorded_as(form)(form)
+
+
+def as_method(form: _Function, name: str) -> _Function:
+    """A form whose first argument is a module. TorchScript needs a method to bear its attribute's name."""
+    return types.FunctionType(form.__code__, form.__globals__, name)  # type: ignore[return-value]
 
 
 def keyword_only(*names: str) -> Callable[[_Function], _Function]:

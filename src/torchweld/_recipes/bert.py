@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchweld import nn, optim
-from torchweld._recipes import ranks
+from torchweld._recipes import precision, ranks
 from torchweld._recipes.recipe import Learner, Options, replayed
 from torchweld._recipes.text import MASK_TOKEN, VOCABULARY, Batch, load_corpus, sample_batch
 
@@ -87,11 +87,12 @@ class BertLearner(Learner):
             if fused
             else torch.optim.AdamW(params, betas=betas, fused=True)
         )
-        self.trainers = [self.optimizer]
+        self._updater = precision.Updater(self.optimizer, fused, device)
+        self.trainers = self._updater.trainers
         self._learn = replayed(self._learn_from, device) if fused else self._learn_from
 
     def _loss(self, model: torch.nn.Module, batch: Batch) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+        with precision.autocast(self.device):
             return model(batch)
 
     def train_step(self, batch: Batch, step: int) -> Tensor:
@@ -101,11 +102,7 @@ class BertLearner(Learner):
 
     def _learn_from(self, batch: Batch) -> Tensor:
         loss = ranks.weighed(self._loss(self._parallel, batch), self.size.batch)
-        loss.backward()
-        if not self.fused:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self._updater.learn_from(loss)
         return loss.detach()
 
     @torch.no_grad()

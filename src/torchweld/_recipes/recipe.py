@@ -98,8 +98,9 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        for trainer, saved in zip(self.trainers, state["trainers"], strict=True):
-            if saved:  # A run on the CPU scales no loss, and a GPU may continue it.
+        # A loss scaler comes last. Not every device has one, and any may continue another's run.
+        for trainer, saved in zip(self.trainers, state["trainers"], strict=False):
+            if saved:
                 trainer.load_state_dict(saved)
 
     def resident_bytes(self) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchweld import blocksparse, functional, nn, optim
 from torchweld._ops.blocksparse.matmul.reference import to_dense
-from torchweld._recipes import ranks
+from torchweld._recipes import precision, ranks
 from torchweld._recipes.recipe import Learner, Options, replayed
 from torchweld._recipes.text import load_corpus
 
@@ -128,7 +128,7 @@ class _LanguageModel(torch.nn.Module):
         self.loss = nn.CrossEntropyLoss() if fused else torch.nn.CrossEntropyLoss()
 
     def forward(self, windows: Tensor) -> Tensor:
-        with torch.autocast(windows.device.type, torch.bfloat16, enabled=windows.is_cuda):
+        with precision.autocast(windows.device):
             return self.loss(self.head(self.body(windows[:, :-1])).flatten(0, 1), windows[:, 1:].flatten())
 
 
@@ -139,7 +139,9 @@ class SparseLmLearner(Learner):
         torch.manual_seed(0)
         self.size, self.fused, self.model = size, fused, _LanguageModel(kind, size, fused).to(device)
         self._parallel, params = ranks.data_parallel(self.model), self.model.parameters()
-        self.trainers = [optim.AdamW(params, max_grad_norm=1.0) if fused else torch.optim.AdamW(params, fused=True)]
+        optimizer = optim.AdamW(params, max_grad_norm=1.0) if fused else torch.optim.AdamW(params, fused=True)
+        self._updater = precision.Updater(optimizer, fused, device)
+        self.trainers = self._updater.trainers
         self._learn = replayed(self._learn_from, device) if fused else self._learn_from
 
     def train_step(self, batch: Tensor, step: int) -> Tensor:
@@ -148,13 +150,8 @@ class SparseLmLearner(Learner):
         return self._learn(batch)
 
     def _learn_from(self, batch: Tensor) -> Tensor:
-        (optimizer,) = self.trainers
         loss = ranks.weighed(self._parallel(batch[ranks.own_rows(len(batch))]), len(batch))
-        loss.backward()
-        if not self.fused:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        self._updater.learn_from(loss)
         return loss.detach()
 
     @torch.no_grad()

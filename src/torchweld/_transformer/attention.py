@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_float, check_probability
-from torchweld._core.portable import is_recording
+from torchweld._core.portable import as_method, is_recording
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.attention.softmax.api import masked_softmax
 from torchweld._ops.attention.varlen.api import varlen_attention
@@ -108,7 +108,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             key or value that is the query is normalized with it.
     """
 
-    _portable = portable.attention
+    _portable = as_method(portable.attention, "_portable")
 
     def __init__(self, embed_dim: int, num_heads: int, *args: Any, norm_residual: bool = False, **kwargs: Any) -> None:
         if embed_dim <= 0 or num_heads <= 0 or embed_dim % num_heads:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.checks import check_boundaries, check_float, check_probability
-from torchweld._core.portable import is_recording, keyword_only
+from torchweld._core.portable import as_method, is_recording, keyword_only
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.dense.linear.steps import activate_linear, project
 from torchweld._ops.dense.pointwise.api import dropout_add
@@ -43,7 +43,7 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         recompute_activation: Compute the activation again in backward instead of keeping it.
     """
 
-    _portable = portable.encoder_layer
+    _portable = as_method(portable.encoder_layer, "_portable")
 
     def __init__(
         self,

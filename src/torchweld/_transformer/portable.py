@@ -99,21 +99,22 @@ def encoder_layer(
     if is_known(src) and src.is_nested:  # What torch.nn.TransformerEncoder passes at inference.
         present = torch.ones_like(src).to_padded_tensor(0.0)[:, :, 0] != 0
         src, masks = src.to_padded_tensor(0.0), (masks[0], ~present, masks[2])
-    attention, first, second, sizes = self.self_attn, self.norm1, self.norm2, [self.self_attn.embed_dim]
+    sizes = [self.self_attn.embed_dim]
 
-    hidden = layer_norm(src, sizes, first.weight, first.bias, first.eps) if self.norm_first else src
+    hidden = layer_norm(src, sizes, self.norm1.weight, self.norm1.bias, self.norm1.eps) if self.norm_first else src
     hidden = _self_attention(
-        hidden, (attention.in_proj_weight, attention.in_proj_bias),
-        (attention.out_proj.weight, attention.out_proj.bias), masks, cu_seqlens, attention.num_heads,
-        attention.batch_first, attention.dropout * 1.0 if attention.training else 0.0,
+        hidden, (self.self_attn.in_proj_weight, self.self_attn.in_proj_bias),
+        (self.self_attn.out_proj.weight, self.self_attn.out_proj.bias), masks, cu_seqlens,
+        self.self_attn.num_heads, self.self_attn.batch_first,
+        self.self_attn.dropout * 1.0 if self.self_attn.training else 0.0,
     )  # fmt: skip
     out = src + dropped(hidden, self.dropout1.p * 1.0, self.dropout1.training)
-    out = out if self.norm_first else layer_norm(out, sizes, first.weight, first.bias, first.eps)
+    out = out if self.norm_first else layer_norm(out, sizes, self.norm1.weight, self.norm1.bias, self.norm1.eps)
 
-    hidden = layer_norm(out, sizes, second.weight, second.bias, second.eps) if self.norm_first else out
+    hidden = layer_norm(out, sizes, self.norm2.weight, self.norm2.bias, self.norm2.eps) if self.norm_first else out
     hidden = activate(F.linear(hidden, self.linear1.weight, self.linear1.bias), activation)
     hidden = dropped(hidden, self.dropout.p * 1.0, self.dropout.training)
     hidden = F.linear(hidden, self.linear2.weight, self.linear2.bias)
     out = out + dropped(hidden, self.dropout2.p * 1.0, self.dropout2.training)
-    out = out if self.norm_first else layer_norm(out, sizes, second.weight, second.bias, second.eps)
+    out = out if self.norm_first else layer_norm(out, sizes, self.norm2.weight, self.norm2.bias, self.norm2.eps)
     return out if present is None else torch._nested_tensor_from_mask(out, present, mask_check=False)

@@ -3,15 +3,13 @@
 from torch import Tensor
 
 from torchweld import nn
-from torchweld._interop import Group, refuse_scripting, run_batch_norm
+from torchweld._interop import Group, run_batch_norm
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
     """`relu(norm(input) + z)`, with the ReLU if `fuse_relu`. With `channel_last`, the shape ends in channels."""
 
     _over_any_ranks = True
-
-    __prepare_scriptable__ = refuse_scripting
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ def uniform(seed: Tensor, like: Tensor) -> Tensor:
 
 
 def _two_to(exponent: Tensor) -> Tensor:
-    return ((exponent.long() + 1023) << 52).view(torch.float64)
+    return exponent.double().exp2()
 
 
 def quantize_values(
@@ -54,5 +54,6 @@ def measure_values(input: Tensor, largest: float, smallest: float) -> Tensor:
 
 
 def filter_values(input: Tensor, scale: float, limit: float, zero_infs: bool, zero_nans: bool) -> Tensor:
-    x = upcast(input).masked_fill((input.isinf() & zero_infs) | (input.isnan() & zero_nans), 0.0)
+    x = upcast(input).masked_fill(input.isinf(), 0.0) if zero_infs else upcast(input)
+    x = x.masked_fill(input.isnan(), 0.0) if zero_nans else x
     return (x * scale).clamp(-limit, limit).to(input.dtype)

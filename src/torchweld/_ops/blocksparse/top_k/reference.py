@@ -13,7 +13,7 @@ def keep_largest(input: Tensor, mode: str, k: int, factor: float) -> Tensor:
         centered = x - x.detach().mean(-1, keepdim=True)
         return (centered - factor * centered.detach().square().mean(-1, keepdim=True).sqrt()).relu().to(input.dtype)
     ordered, order = x.detach().sort(dim=-1, descending=True, stable=True)
-    kept = torch.zeros_like(x, dtype=torch.bool).scatter(-1, order[..., :k], True)
+    kept = torch.zeros_like(x).scatter(-1, order[..., :k], 1.0) > 0
     if mode == "softmax":
         return probabilities((x * factor).where(kept, -torch.inf)).to(input.dtype)
     if mode == "rebased":

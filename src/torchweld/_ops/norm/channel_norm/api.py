@@ -10,7 +10,7 @@ from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_float_dtype, check_operand
 from torchweld._core.library import distinct
-from torchweld._core.portable import is_recording, keyword_only, recorded_as
+from torchweld._core.portable import as_method, is_recording, keyword_only, recorded_as
 from torchweld._core.precision import autocast_dtype
 from torchweld._ops.norm.channel_norm import portable, reference
 from torchweld._ops.norm.channel_norm.autograd import ChannelNorm, Form, FrozenNorm, channel_moments, gapless
@@ -197,7 +197,7 @@ def run_batch_norm(
 
 
 class _BatchNorm(Activated):
-    _portable = portable.run_batch_norm
+    _portable = as_method(portable.run_batch_norm, "_portable")
 
     @keyword_only("residual")
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, no_type_check
 
 import torch
 from torch import Tensor
@@ -249,8 +249,9 @@ class _AddNorm(torch.nn.Module):
         raise NotImplementedError
 
     # TorchScript finds the result's type from `return_sum`, a constant, only if none is written.
+    @no_type_check
     @keyword_only("input_bias")
-    def forward(self, input: Tensor, residual: Tensor, input_bias: Tensor | None = None):  # type: ignore[no-untyped-def]  # noqa: ANN202
+    def forward(self, input: Tensor, residual: Tensor, input_bias: Tensor | None = None):  # noqa: ANN202
         if torch.jit.is_scripting() or is_recording():
             total = portable.add(input, residual, input_bias, self.dropout * 1.0, self.training, self.residual_in_fp32)
             out = self._portable_norm(total, portable.normalized_dtype(input, self.residual_in_fp32, None))

@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchweld._core.backend import use_kernels
 from torchweld._core.collectives import Group, has_ranks, place_in
 from torchweld._core.library import distinct
+from torchweld._core.portable import keyword_only, refuse_scripting
 from torchweld._ops.norm.channel_norm.api import Activated, BatchNorm2d, batch_norm, check_batch_norm, run_batch_norm
 from torchweld._ops.norm.channel_norm.autograd import Form, gapless
 from torchweld._ops.norm.channel_norm.reference import apply
@@ -30,7 +31,10 @@ class SyncBatchNorm(Activated, torch.nn.SyncBatchNorm):
         activation: One of `bias_activation`'s. With a residual, "relu" or "identity".
     """
 
-    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    __prepare_scriptable__ = refuse_scripting
+
+    @keyword_only("residual")
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         together = self.training and has_ranks() and place_in(self.process_group)[1] > 1
         return run_batch_norm(self, input, residual, self.activation, self._over_ranks if together else batch_norm)
 
