@@ -5,7 +5,7 @@ from torchweld._core.checks import check_choice, check_float, check_operand, che
 from torchweld._core.collectives import Group, has_ranks, place_in, stacked_over_ranks
 from torchweld._core.convolution import convolve
 from torchweld._core.library import dtype_of, refuse_double_backward
-from torchweld._core.portable import is_known, refuse_scripting
+from torchweld._core.portable import is_known, move_axis, refuse_scripting
 from torchweld._core.precision import autocast_dtype, compute_dtype, upcast
 from torchweld._core.products import add_product_, as_matrix, input_gradient, product, product_into
 from torchweld._core.sharding import is_sharded, local, placed_like, sharded_like
@@ -106,6 +106,7 @@ __all__ = [
     "local",
     "merge_masks",
     "moments",
+    "move_axis",
     "norm_backward",
     "norm_forward",
     "normalize",

@@ -184,6 +184,11 @@ def as_loss(loss: Tensor, logits: Tensor, out_dtype: torch.dtype | None) -> Tens
     return with_dtype(loss, out_dtype) if out_dtype is not None or autocasts(logits) else like(loss, logits)
 
 
+def move_axis(tensor: Tensor, source: int, destination: int) -> Tensor:
+    """`movedim`, whose negative axes the older ONNX exporter gets wrong."""
+    return tensor.movedim(source % tensor.dim(), destination % tensor.dim())
+
+
 def dropped(input: Tensor, p: float, training: bool = True) -> Tensor:
     return F.dropout(input, p) if training and p > 0 else input
 

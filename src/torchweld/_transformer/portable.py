@@ -28,6 +28,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Torch's own attention. `packed` and `output` are a weight and a bias, and `separate` are three weights."""
     (query, key, value), (mask, padding, is_causal) = inputs, masks
+    is_causal = bool(is_causal)  # The older ONNX exporter passes a default as a tensor.
     transposes = bool(query.dim() == 3) and batch_first
     if transposes:  # Torch makes one product for inputs that are one tensor.
         query = query.transpose(0, 1)
@@ -83,7 +84,7 @@ def _self_attention(
         raise ValueError("src must have 2 or 3 dimensions")
     if cu_seqlens is not None:
         parts = F.linear(input, packed[0], packed[1]).reshape(input.size(0), 3, heads, -1)
-        context = varlen_attention(parts[:, 0], parts[:, 1], parts[:, 2], cu_seqlens, None, p, masks[2])
+        context = varlen_attention(parts[:, 0], parts[:, 1], parts[:, 2], cu_seqlens, None, p, bool(masks[2]))
         return F.linear(context.flatten(1), output[0], output[1])
     none = (None, None, None)
     return _attend(

@@ -120,8 +120,8 @@ class _Norm(torch.nn.Module):
     __constants__ = ("_is_mixed",)
     _is_mixed = False
     _parameter_values: tuple[tuple[str, float], ...]
-    weight: Tensor
-    bias: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
 
     def __init__(
         self,

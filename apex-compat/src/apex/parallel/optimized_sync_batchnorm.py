@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchweld import nn
-from torchweld._interop import Group, run_batch_norm
+from torchweld._interop import Group, move_axis, run_batch_norm
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
@@ -36,9 +36,9 @@ class SyncBatchNorm(nn.SyncBatchNorm):
 
     def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:  # type: ignore[override]
         if self.channel_last:
-            input, z = input.movedim(-1, 1), None if z is None else z.movedim(-1, 1)
+            input, z = move_axis(input, -1, 1), None if z is None else move_axis(z, -1, 1)
         if self._over_any_ranks:
             out = super().forward(input, residual=z)
         else:
             out = run_batch_norm(self, input, z, self.activation)
-        return out.movedim(1, -1) if self.channel_last else out
+        return move_axis(out, 1, -1) if self.channel_last else out

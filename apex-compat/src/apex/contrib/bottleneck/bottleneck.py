@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._interop import convolve, refuse_double_backward
+from torchweld._interop import convolve, move_axis, refuse_double_backward
 from torchweld.nn import FrozenBottleneck
 
 
@@ -34,14 +34,14 @@ class Bottleneck(FrozenBottleneck):
         for weight in self.parameters():
             torch.nn.init.kaiming_uniform_(weight, a=1)
             if explicit_nhwc:
-                weight.data = weight.data.movedim(1, -1).contiguous()
+                weight.data = weight.move_axis(data, 1, -1).contiguous()
 
     def get_scale_bias_callable(self) -> Callable[[], None]:
         """Every forward reads the norms' buffers, so there is nothing to refresh."""
         return lambda: None
 
     def _filters(self, conv: Any) -> Tensor:
-        return conv.weight.movedim(-1, 1) if self.explicit_nhwc else conv.weight
+        return move_axis(conv.weight, -1, 1) if self.explicit_nhwc else conv.weight
 
     def _convolve(self, conv: Any, input: Tensor, padding: Any = None) -> Tensor:
         if padding is None and not self.explicit_nhwc:
@@ -55,7 +55,7 @@ class Bottleneck(FrozenBottleneck):
         return self.downsample[1](self._convolve(self.downsample[0], input))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x.movedim(-1, 1)).movedim(1, -1) if self.explicit_nhwc else super().forward(x)
+        return move_axis(super().forward(move_axis(x, -1, 1)), 1, -1) if self.explicit_nhwc else super().forward(x)
 
 
 class _WithHalos(torch.autograd.Function):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.checks import check_float
-from torchweld._core.portable import refuse_scripting
+from torchweld._core.portable import move_axis, refuse_scripting
 from torchweld._ops.blocksparse.matmul.api import Sizes, per_axis
 from torchweld._ops.norm.channel_norm.api import channel_affine
 
@@ -104,8 +104,8 @@ class ConvEdgeBias(torch.nn.Module):
         # Each channel of each position is a channel of one affine map, in the order of the input's memory.
         axis = -1 if input.stride(1) == 1 else 1
         weight, bias = (
-            F.embedding(self._kinds, F.pad(table, (0, 0, 1, 0), value=interior), 0).movedim(-1, min(axis, 0)).flatten()
+            move_axis(F.embedding(self._kinds, F.pad(table, (0, 0, 1, 0), value=interior), 0), -1, min(axis, 0))
             for table, interior in ((self.weight, 1.0), (self.bias, 0.0))
         )
-        ordered = input.movedim(1, axis)
-        return channel_affine(ordered.flatten(1), weight, bias).view(ordered.shape).movedim(axis, 1)
+        ordered = move_axis(input, 1, axis)
+        return move_axis(channel_affine(ordered.flatten(1), weight.flatten(), bias.flatten()).view_as(ordered), axis, 1)

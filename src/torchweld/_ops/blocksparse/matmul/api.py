@@ -9,6 +9,7 @@ from torch import Tensor
 from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_placed
 from torchweld._core.library import distinct
+from torchweld._core.portable import move_axis
 from torchweld._core.precision import autocast_dtype, for_matmul
 from torchweld._ops.blocksparse.matmul import reference
 from torchweld._ops.blocksparse.matmul.autograd import BlockProduct, BlockScores, Form
@@ -71,7 +72,7 @@ def block_sparse_linear(
     check_choice("feature_dim", feature_dim, (-1, 0))
     input, weight = _operands(input, feature_dim, 0, weight, layout, bias, gate)
     if not use_dot_kernels(input, _OP):
-        return reference.linear(input.movedim(feature_dim, -1), weight, layout, bias).movedim(-1, feature_dim)
+        return move_axis(reference.linear(move_axis(input, feature_dim, -1), weight, layout, bias), -1, feature_dim)
     first, features = feature_dim == 0, input.shape[feature_dim]
     rows = input.reshape(1, features, -1) if first else input.reshape(1, -1, features)
     out = BlockProduct.apply(rows, weight[None], bias, layout, Form(False, first), ())

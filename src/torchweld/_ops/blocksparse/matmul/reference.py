@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.convolution import convolve
+from torchweld._core.portable import move_axis
 from torchweld._core.precision import upcast
 from torchweld._ops.blocksparse.matmul.layout import BlockLayout
 
@@ -33,7 +34,7 @@ def to_blocks(matrix: Tensor, layout: BlockLayout) -> Tensor:
 
 def dense_weight(weight: Tensor, layout: BlockLayout) -> Tensor:
     """`[blocks, *taps, size, size]` as `[out, in, *taps]`."""
-    return to_dense(weight.movedim(0, -3), layout).movedim((-2, -1), (0, 1))
+    return move_axis(move_axis(to_dense(move_axis(weight, 0, -3), layout), -1, 0), -1, 0)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

@@ -22,8 +22,9 @@ def softmax(
 
 def weight_norm(weight: Tensor, gain: Tensor | None, layout: BlockLayout, eps: float) -> Tensor:
     wide, size, row = upcast(weight), weight.shape[-1], layout.coordinates(weight.device)[0]
-    by_block = wide.square().movedim(-2, 1).flatten(2).sum(2)
-    factor = wide.new_zeros(layout.grid[0], size).index_add(0, row, by_block).clamp(min=eps).rsqrt()
+    by_block = wide.square().transpose(-2, 1).flatten(2).sum(2)
+    sums = wide.new_zeros(layout.grid[0], size).scatter_add(0, row[:, None].expand_as(by_block), by_block)
+    factor = sums.clamp(min=eps).rsqrt()
     if gain is not None:
         factor = factor * gain.reshape(-1, size)
     return (wide * factor[row].view(-1, *[1] * (weight.dim() - 3), size, 1)).to(weight.dtype)

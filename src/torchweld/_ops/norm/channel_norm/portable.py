@@ -22,7 +22,10 @@ def batch_norm(
     residual: Tensor | None = None,
     activation: str = "identity",
 ) -> Tensor:
-    out = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if eps > 0:
+        out = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    else:  # The function refuses what its op allows.
+        out = torch.batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, False)
     return activate(out if residual is None else out + residual, activation)
 
 

@@ -38,7 +38,8 @@ def _losses(logits: Tensor, labels: Tensor, frames: Tensor, counts: Tensor, opti
     blank, label = (step[:, frame.clamp(0, length - 1), u].where(real, IMPOSSIBLE) for step in (blank, label))
     rows = [torch.where(u == 0, 0.0, IMPOSSIBLE).double().expand(batch, -1)]
     for stay, emit in zip(blank.unbind(1)[:-1], label.unbind(1)[:-1], strict=True):
-        rows.append(torch.logaddexp(rows[-1] + stay, F.pad((rows[-1] + emit)[:, :-1], (1, 0), value=IMPOSSIBLE)))
+        paths = [rows[-1] + stay, F.pad((rows[-1] + emit)[:, :-1], (1, 0), value=IMPOSSIBLE)]
+        rows.append(torch.stack(paths).logsumexp(0) if is_recording() else torch.logaddexp(*paths))  # For ONNX.
     ends = torch.stack(rows, 1) + blank
     return -ends[torch.arange(batch, device=t.device), frames - 1 + counts, counts].to(logits.dtype)
 
