@@ -34,7 +34,7 @@ class Bottleneck(FrozenBottleneck):
         for weight in self.parameters():
             torch.nn.init.kaiming_uniform_(weight, a=1)
             if explicit_nhwc:
-                weight.data = weight.move_axis(data, 1, -1).contiguous()
+                weight.data = weight.data.movedim(1, -1).contiguous()
 
     def get_scale_bias_callable(self) -> Callable[[], None]:
         """Every forward reads the norms' buffers, so there is nothing to refresh."""
