@@ -146,10 +146,11 @@ def test_a_resized_vocabulary_and_a_custom_loss_set_later():
 
 
 def test_a_loss_that_cannot_be_fused_is_reported():
-    model = build("llama")
+    model = torchweld.accelerate(build("llama"), fuse_loss=True)
     model.loss_function = lambda logits, **_: logits.square().mean()
     with pytest.warns(UserWarning, match="not a cross entropy"):
-        torchweld.accelerate(model, fuse_loss=True)
+        model(**batch("llama"))
+    assert "not a cross entropy" in torchweld.acceleration_report(model).skipped[""]
 
 
 def test_trainer_with_gradient_accumulation_follows_the_original(tmp_path):

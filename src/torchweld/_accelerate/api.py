@@ -1,6 +1,5 @@
 """`accelerate`, its report and its undoing."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -78,34 +77,33 @@ def accelerate(model: _Model, *, fuse_loss: bool = False) -> _Model:
         for module in model.modules():
             ours = own_class(module).__module__.startswith("torchweld.")
             if fusion_of(module) is None and not ours and not isinstance(module, torch.jit.ScriptModule):
-                verdict = _verdict(module, (loss.match,)) if fuse_loss else None
-                if verdict is None:
-                    rules = (lambda _: attention.ProjectionFusion(),) if module in projections else _RULES
-                    key = probe.fingerprint(module), module in projections
-                    verdict = verdicts[key] = verdicts[key] if key in verdicts else _verdict(module, rules)
+                rules = (lambda _: attention.ProjectionFusion(),) if module in projections else _RULES
+                key = probe.fingerprint(module), module in projections
+                verdict = verdicts[key] = verdicts[key] if key in verdicts else _verdict(module, rules)
                 _convert(module, verdict)
             if isinstance(fusion_of(module), attention.AttentionFusion):
                 projections.update(attention.projections(module))
-    if fuse_loss and not any(isinstance(fusion_of(module), loss.LossFusion) for module in model.modules()):
-        reasons = (vars(module).get(_SKIPPED) for module in model.modules() if hasattr(module, "get_output_embeddings"))
-        reason = next(filter(None, reasons), "it is not a Hugging Face language model that takes labels")
-        warnings.warn(f"torchweld did not fuse the loss: {reason}", stacklevel=2)
+    if fuse_loss:
+        loss.attach(model)
     return model
 
 
 def acceleration_report(model: Module) -> AccelerationReport:
     """What `accelerate` fused in this model, and what it skipped and why."""
     _check_model(model)
-    modules = dict(model.named_modules())
+    modules, losses = dict(model.named_modules()), loss.status(model)
     return AccelerationReport(
-        {name: fusion.kind for name, module in modules.items() if (fusion := fusion_of(module))},
-        {name: vars(module)[_SKIPPED] for name, module in modules.items() if _SKIPPED in vars(module)},
+        {name: fusion.kind for name, module in modules.items() if (fusion := fusion_of(module))}
+        | {name: loss.KIND for name, reason in losses.items() if reason is None},
+        {name: vars(module)[_SKIPPED] for name, module in modules.items() if _SKIPPED in vars(module)}
+        | {name: reason for name, reason in losses.items() if reason is not None},
     )
 
 
 def decelerate(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model."""
     _check_model(model)
+    loss.detach(model)
     for module in model.modules():
         unswap(module)
         vars(module).pop(_SKIPPED, None)

@@ -14,7 +14,7 @@ from torchweld._ops.loss.linear_cross_entropy import portable, reference
 from torchweld._ops.loss.linear_cross_entropy.autograd import LinearCrossEntropy, Options
 
 
-def _counted_rows(counted: Tensor, bound: int | None) -> Tensor | None:
+def counted_rows(counted: Tensor, bound: int | None) -> Tensor | None:
     """Rows that include every counted one; None if finding fewer than all of them would need a host sync."""
     if counted.is_cpu and not torch.compiler.is_compiling():
         rows = counted.nonzero()[:, 0]
@@ -68,7 +68,7 @@ def linear_cross_entropy(
     out_dtype = out_dtype or loss_dtype(input)
 
     features, labels = as_matrix(input), target.flatten().long()
-    rows = _counted_rows(labels != ignore_index, max_targets)
+    rows = counted_rows(labels != ignore_index, max_targets)
     if rows is not None:
         features, labels = features.index_select(0, rows), labels.index_select(0, rows)
     shares = label_shares(labels, labels != ignore_index, weight, compute_dtype(dtype))
