@@ -187,10 +187,8 @@ def compiled_results(model, lengths=(7,), backend=None, **options):
 @pytest.mark.parametrize(
     ("family", "lengths", "compiler"),
     [
-        ("capped", (7, 9), None),
         ("lora", (7,), None),
-        ("bert", (7,), "aot_eager"),
-        pytest.param("bart", (7,), None, marks=pytest.mark.full),
+        pytest.param("capped", (7, 9), "aot_eager", marks=pytest.mark.full),
         pytest.param("saved", (7,), None, marks=pytest.mark.full),
         pytest.param("tied", (7, 9), "inductor", marks=pytest.mark.gpu),
     ],
@@ -203,14 +201,23 @@ def test_torch_compile_takes_it_in_one_graph(family, lengths, compiler):
     assert_close(actual, results(models[1], **batch(length=lengths[-1])))
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_torch_compile_with_a_hook_on_the_output_layer(fullgraph):
-    models = twins()
-    for model in models:
+@pytest.mark.parametrize(
+    ("family", "fullgraph"),
+    [
+        ("bert", False),
+        pytest.param("bert", True, marks=pytest.mark.full),
+        pytest.param("bart", False, marks=pytest.mark.full),
+        pytest.param("llama", False, marks=pytest.mark.full),
+        pytest.param("llama", True, marks=pytest.mark.full),
+    ],
+)
+def test_torch_compile_where_it_takes_a_graph_break(family, fullgraph):
+    models = twins(family)
+    for model in models if family == "llama" else ():
         model.lm_head.register_forward_hook(lambda layer, args, out: out / 2 if torch.is_tensor(out) else out)
     with our_warnings() as warned:
         actual, has_logits = compiled_results(models[0], fullgraph=fullgraph)
-    assert (len(warned), has_logits) == (fullgraph, fullgraph)
+    assert (len(warned), has_logits) == (fullgraph, fullgraph), warned
     assert (loss.status(models[0])[""] is None) != fullgraph
     assert_close(actual, results(models[1], **batch()))
 

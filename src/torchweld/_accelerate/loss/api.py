@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from torchweld._accelerate.loss.call import Call, is_running, unwatch, watch
 from torchweld._accelerate.loss.head import Head, is_from_library
+from torchweld._core.portable import is_recording
 from torchweld._core.versions import constant_under_compile
 
 KIND = "output layer + loss"
@@ -30,6 +31,9 @@ class _State:
         self.labels_at = names.index("labels")
         loss_function = getattr(getattr(kind, "loss_function", None), "fget", None)
         self.library_code = is_from_library(kind.forward) and bool(loss_function) and is_from_library(loss_function)
+        # Dynamo calls a CrossEntropyLoss that a forward makes without looking for `__torch_function__`.
+        used = getattr(getattr(inspect.unwrap(kind.forward), "__code__", None), "co_names", ())
+        self.traceable = "loss_function" in used and "CrossEntropyLoss" not in used
         self.has_run = self.has_fused = False
         self.reason: str | None = None
         self.warned: tuple[str, ...] = ()
@@ -52,10 +56,10 @@ def _warn(reason: str) -> None:
     warnings.warn(f"torchweld did not fuse the loss: {reason}", stacklevel=2)
 
 
-@constant_under_compile  # Traced, `is_exporting` is always true in torch 2.11.
+@constant_under_compile
 def _is_transformed() -> bool:
     """Export, tracers and torch.func get the model's own code."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return is_recording() or torch._C._are_functorch_transforms_active()
 
 
 def _run(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], skip: int = 0) -> Any:
@@ -77,7 +81,7 @@ def _run(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
         return forward(*args, **kwargs)
     shifted = kwargs.get("shift_labels")
     library_code = state.library_code and getattr(model, "_loss_function", None) is None
-    call = Call(model, output, head, shifted if isinstance(shifted, Tensor) else labels, library_code)
+    call = Call(model, output, head, shifted if isinstance(shifted, Tensor) else labels, library_code, state.traceable)
     result = call.run(forward, args, kwargs)
     state.record(call.outcome.reason)
     return result

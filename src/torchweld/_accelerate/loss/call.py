@@ -1,5 +1,6 @@
 """One call of a model with labels: defers its logits, and takes their stand-ins out of what it returns."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -31,15 +32,18 @@ class Call:
     """
     Args:
         library_code: The model's forward and its loss function are those of transformers.
+        traceable: If so, Dynamo can follow a `Traced` through them.
     """
 
-    def __init__(self, model: Any, output: Module, head: Head, labels: Tensor, library_code: bool) -> None:
+    def __init__(
+        self, model: Any, output: Module, head: Head, labels: Tensor, library_code: bool, traceable: bool
+    ) -> None:
         self.output, self.head, self.training = output, head, model.training
-        self.library_code = library_code and head.is_library_code()
+        self.traceable = library_code and traceable and head.is_library_code()
         self.outcome = Outcome(start_count(labels, library_code))
         self.stand_ins: StandIns | None = None
-        traced = torch.compiler.is_compiling()
-        self.saving = None if traced else (saved_tensor_hooks(),)
+        self.computes_kept = model.training
+        self.saving = None if torch.compiler.is_compiling() else (saved_tensor_hooks(),)
         self.row_layers = [] if self.outcome.count is None else row_layers(model)
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -49,7 +53,7 @@ class Call:
             result = self._resolved(forward(*args, **kwargs))
         finally:
             _THREAD.call = outer
-        if self.stand_ins is not None and self.training:
+        if self.stand_ins is not None and self.computes_kept:
             _compute_those_kept(self.stand_ins)
         if not self.outcome.fused:
             self.outcome.give_up(_NO_CROSS_ENTROPY)
@@ -83,15 +87,16 @@ class Call:
         if not makes_logits:
             return None
         may_break = _graph_may_break()
-        if self.library_code and (self.training or not may_break):
+        if self.traceable and (self.training or not may_break):
             if not self._can_defer(layer, input):
                 return None
             deferred = alias(self.outcome, input)
             deferred.feeds = "logits"
             return Traced(deferred)
         if may_break:
+            self.computes_kept = False  # Dynamo itself keeps what it traces a frame with.
             return self._stand_in(layer, input, makes_logits)
-        self.outcome.give_up("fullgraph=True leaves no room to follow a hook or the model's own loss code")
+        self.outcome.give_up("following its loss code or its hooks takes a graph break, which fullgraph=True forbids")
         return None
 
     def _can_defer(self, layer: Module, input: Any) -> bool:
@@ -143,10 +148,21 @@ def _defer_product(layer: Module, args: tuple[Any, ...]) -> tuple[Any] | None:
 def watch(layers: list[Any]) -> None:
     """The hook stays on, and acts only for a thread that is in a call. So threads and replicas can share the layers."""
     for layer in layers:
-        if _HOOK_ID not in layer._forward_pre_hooks:
-            layer._forward_pre_hooks[_HOOK_ID] = _defer_product
-        if not torch.compiler.is_compiling():
-            layer._forward_pre_hooks.move_to_end(_HOOK_ID)  # Other hooks may replace the input.
+        if torch.compiler.is_compiling():
+            _watch_at_trace_time(id(layer))
+        else:
+            _watch(layer)
+
+
+def _watch(layer: Any) -> None:
+    layer._forward_pre_hooks[_HOOK_ID] = _defer_product
+    layer._forward_pre_hooks.move_to_end(_HOOK_ID)  # Other hooks may replace the input.
+
+
+@constant_under_compile
+def _watch_at_trace_time(address: int) -> None:
+    """Dynamo cannot trace the adding of a hook, and in torch 2.11 it passes no module to a function that it calls."""
+    _watch(ctypes.cast(address, ctypes.py_object).value)
 
 
 def unwatch(layer: Module) -> None:
