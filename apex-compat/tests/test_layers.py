@@ -308,4 +308,4 @@ def test_group_norm_and_index_mul(reference):
 def test_the_saved_mean_of_rows_around_zero_keeps_its_digits(width, dtype):
     x = randn(256 if DEVICE.type == "cuda" else 8, width, dtype=dtype)
     mean, exact = fast_layer_norm.ln_fwd(x, x[0], x[1], 1e-5)[1], x.double().mean(1)
-    assert (mean - exact).abs().sum() / exact.abs().sum() < 5e-6
+    assert (mean - exact).abs().sum() / exact.abs().sum() < 5e-7

@@ -48,6 +48,7 @@ def test_the_two_sides_of_a_benchmark_do_the_same_work(case, reference):
     assert_close(tree_map(torch.clone, adapter()), native(), 1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.kernels
 def test_every_rule_builds_for_a_gpu():
     result = run_python(Path(__file__).with_name("build_rules.py"), PYTHONPATH=os.pathsep.join(sys.path))

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from support import DEVICE
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 # The smaller groups leave out rank 0, so a rank in the group is never the rank in the world.
 GROUPS = {2: [1, 3], 3: [1, 2, 3]}
@@ -178,7 +179,7 @@ class Traffic(TorchDispatchMode):
             if name == "allreduce":
                 self.calls.append(("all_reduce", 2 * args[0][0].nbytes * others / self.ranks))
             elif "gather" in name:
-                self.calls.append(("all_gather", args[1].nbytes * others))
+                self.calls.append(("all_gather", sum(part.nbytes for part in tree_leaves(args[1])) * others))
             elif "reduce_scatter" in name:
                 self.calls.append(("reduce_scatter", args[0].nbytes * others))
             elif "alltoall" in name or "all_to_all" in name:

@@ -218,7 +218,7 @@ def test_a_model_that_is_cast_after_the_optimizer_is_made(group):
 @on_ranks(2, both_backends=False)
 def test_parameters_that_differ_between_ranks_are_refused(group):
     tables = ShardedEmbeddingTables([3, 3], 4, process_group=group, device=DEVICE)
-    with pytest.raises(ValueError, match="ShardedEmbeddingTables differ"):
+    with pytest.raises(ValueError, match="ShardedEmbeddingTables"):
         sharded(tables.parameters(), group)
     with pytest.raises(ValueError, match="same shapes"):
         sharded([randn(*[(2, 3), (3, 2)][place(group)[0]], grad=True)], group)

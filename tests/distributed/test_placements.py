@@ -138,6 +138,13 @@ def test_what_cannot_be_paired_is_refused_and_left_unchanged(group):
     assert_shards_close([rows], [whole])
 
 
+@on_ranks(2, both_backends=False)
+def test_the_row_optimizers_refuse_dtensors(group):
+    for kind in (optim.SparseSGD, optim.RowwiseAdagrad, optim.SparseAdam):
+        with pytest.raises(TypeError, match="does not take DTensors"):
+            kind([Parameter(spread(randn(4, 4), mesh_of(group), [Shard(0)]))])
+
+
 @on_ranks(4, both_backends=False)
 def test_a_norm_refuses_a_weight_on_another_mesh(group):
     mesh = init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("data", "tensor"))

@@ -117,3 +117,11 @@ def test_bad_input(group):
         ours.load_state_dict({})
     with pytest.raises(RuntimeError, match="must have shape"):
         ours.load_state_dict({key: rows[1:] for key, rows in ours.state_dict().items()})
+
+
+@on_ranks(2, both_backends=False)
+def test_whole_tables_of_other_sizes_are_refused(group):
+    ours, other = ShardedEmbeddingTables([20, 10], 4, process_group=group), nn.EmbeddingTables([10, 20], 4)
+    for module, state in [(ours, other.state_dict()), (other, {"weight": ours.whole_weight()})]:
+        with pytest.raises(RuntimeError, match="holds tables of"):
+            module.load_state_dict(state)

@@ -196,6 +196,7 @@ def test_a_killed_job_resumes_at_another_world_size(start, monkeypatch):
     assert_as_in_one_process("resumed.jsonl", "dlrm", steps)
 
 
+@pytest.mark.full
 def test_bert_and_its_twin_on_three_ranks(options, monkeypatch):
     monkeypatch.delenv("TORCHWELD_BACKEND")
     train = ["train", "bert", "--size", "tiny", "--baseline", "--steps", 6, "--metrics", "ranks.jsonl"]

@@ -30,12 +30,14 @@ _SERIALS = itertools.count()
 
 def check_replicated(params: Sequence[Tensor], groups: Iterable[Group]) -> None:
     """Raises unless every rank of the groups has parameters like these. Every rank must call it."""
-    if any(getattr(param, "_torchweld_per_rank", False) for param in params):
-        raise ValueError("ShardedEmbeddingTables differ from rank to rank, so their weight must not be averaged")
-    digest = zlib.crc32(repr([(param.shape, param.dtype) for param in params]).encode())
+    facts = [(param.shape, param.dtype, getattr(param, "_torchweld_own_tables", None)) for param in params]
+    digest = zlib.crc32(repr(facts).encode())
     for group in groups if params else ():
         if (stacked_over_ranks(torch.tensor(digest, device=params[0].device), group) != digest).any():
-            raise ValueError("every rank must have parameters of the same shapes and dtypes, in the same order")
+            raise ValueError(
+                "every rank must have parameters of the same shapes and dtypes, in the same order. "
+                "Leave out ShardedEmbeddingTables, which differ from rank to rank"
+            )
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from torchweld._core.checks import check_boundaries
 from torchweld._core.collectives import Group, check_rank_sizes, place_in, stacked_over_ranks
 from torchweld._distributed.all_to_all import all_to_all, scatter
 from torchweld._engine.optimizer import FusedOptimizer
-from torchweld._ops.embedding.lookup.tables import EmbeddingTables, batch_of
+from torchweld._ops.embedding.lookup.tables import EmbeddingTables, batch_of, marked, table_mismatch
 
 
 def place_tables(num_embeddings: Sequence[int], ranks: int) -> list[int]:
@@ -78,7 +78,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
         self.local = EmbeddingTables(
             [self.num_embeddings[table] for table in self._own] or [1], embedding_dim, *args, **kwargs
         )
-        vars(self.local.weight)["_torchweld_per_rank"] = True  # Whatever averages gradients refuses it.
+        vars(self.local.weight)["_torchweld_own_tables"] = self._own  # So that it is not averaged with other tables.
         self.register_state_dict_post_hook(_save_by_table)
         self.register_load_state_dict_pre_hook(_load_by_table)
 
@@ -166,7 +166,7 @@ class ShardedEmbeddingTables(torch.nn.Module):
             values = own[table] if table in own else self.local.weight.new_empty(rows, self.embedding_dim)
             dist.broadcast(values, group=self.process_group, group_src=owner)
             tables.append(values.cpu())
-        return torch.cat(tables)
+        return marked(torch.cat(tables), self.num_embeddings)
 
     def extra_repr(self) -> str:
         return f"{list(self.num_embeddings)}, placement={list(self.placement)}"
@@ -188,7 +188,9 @@ def _load_by_table(
     errors: list[str],
 ) -> None:
     keys, sizes = [f"{prefix}tables.{table}" for table in range(len(module.placement))], module.num_embeddings
-    if prefix + "weight" in state and len(state[prefix + "weight"]) == sum(sizes):
+    if error := table_mismatch(prefix + "weight", state.get(prefix + "weight"), sizes):
+        errors.append(error)
+    elif prefix + "weight" in state and len(state[prefix + "weight"]) == sum(sizes):
         state.update(zip(keys, state.pop(prefix + "weight").split(sizes), strict=True))
     saved = {table: state.pop(key) for table, key in enumerate(keys) if key in state}
     weight = module.local.weight.detach()

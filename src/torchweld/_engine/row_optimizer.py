@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from torchweld._core.checks import check_choice, check_float
 from torchweld._core.precision import compute_dtype
+from torchweld._core.sharding import is_sharded
 from torchweld._engine import in_backward as fused
 from torchweld._engine.optimizer import FusedOptimizer, check_range
 from torchweld._engine.row_update import RowGradient, RowUpdate
@@ -43,6 +44,9 @@ class RowOptimizer(FusedOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         params = self.param_groups[-1]["params"]
+        if any(map(is_sharded, params)):
+            self.param_groups.pop()
+            raise TypeError(f"{type(self).__name__} does not take DTensors: shard tables with ShardedEmbeddingTables")
         if bad := [param for param in params if param.dim() != 2 or not param.is_floating_point()]:
             self.param_groups.pop()
             check_float("a parameter", bad[0])

@@ -59,7 +59,7 @@ class Averager(BucketSender):
 
     def __init__(self, wrapper: Any) -> None:
         super().__init__()
-        self._wrapper = weakref.proxy(wrapper)
+        self._wrapper: Any = weakref.proxy(wrapper)
         self._started: dict[int, AllReduce] = {}
 
     @property
