@@ -18,6 +18,7 @@ OPTIMIZERS = {
     "SGD": lambda params: optim.SGD(params, 0.05, max_grad_norm=5.0),
     "AdamW": lambda params: optim.AdamW(params, 0.01, max_grad_norm=5.0),
     "LAMB": lambda params: optim.LAMB(params, 0.01),
+    "Adafactor": lambda params: optim.Adafactor(params, 0.01),
     "LARC": lambda params: optim.LARC(optim.SGD(params, 0.05, 0.5, weight_decay=0.1), max_grad_norm=5.0),
     "torch": lambda params: torch.optim.AdamW(params, 0.01, fused=True, capturable=ON_GPU),
 }
@@ -212,10 +213,21 @@ def test_a_change_after_the_capture_takes_effect(change, optimizer, replays):
         run.train(3)
         getattr(run, f"change_{change}")()
         replays.clear()
-        run.train(5)
+        run.train(4)
+        if run.step is not run.eager_step and change in NEED_NO_CAPTURE and optimizer == "SGD":
+            assert len(replays) == 4
+        run.train(2 if change == "accumulation" else 0)
+        replays.clear()
+        run.train(2)
 
     compare(script, optimizer=optimizer, scaled=change == "scaler")
-    assert len(replays) >= (5 if change in NEED_NO_CAPTURE and optimizer == "SGD" else 2)
+    assert len(replays) == 2  # It has settled on a graph again.
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_run_in_which_nothing_changes_is_captured_once(optimizer, replays):
+    compare(lambda run: run.train(5), optimizer=optimizer, scaled=True, zero_grad="before")
+    assert len(replays) == 4
 
 
 @pytest.mark.filterwarnings("error:the captured step")
@@ -243,7 +255,7 @@ def test_random_changes_in_the_middle_of_a_run(seed, replays):
             # Memory that a change has freed is handed out again, full of NaN.
             run.litter = [torch.full((size,), torch.nan, device=DEVICE) for size in (1, 16, 256) * 10]
 
-    optimizer, zero_grad = list(OPTIMIZERS)[(seed + 1) % 5], ("after", "before", "outside")[seed % 3]
+    optimizer, zero_grad = list(OPTIMIZERS)[(seed + 1) % len(OPTIMIZERS)], ("after", "before", "outside")[seed % 3]
     compare(script, optimizer=optimizer, scaled=seed % 2 == 0, zero_grad=zero_grad)
     assert len(replays) >= 10
 

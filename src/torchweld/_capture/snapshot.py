@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,8 @@ def _outline_leaf(value: Any) -> Any:
         return type(value), repr(value)
     if isinstance(value, Tensor) and not (value.requires_grad and value.is_leaf):
         return Tensor, value.dtype, value.device
-    return id(value)
+    is_value = isinstance(value, Hashable) and not isinstance(value, Tensor)
+    return (type(value), value) if is_value else id(value)
 
 
 def outline(value: Any) -> Any:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +18,7 @@ def _with_items(mapping: Mapping[Any, Any], values: list[Any]) -> Mapping[Any, A
     items = dict(zip(mapping, values, strict=True))
     if not isinstance(mapping, dict) and not isinstance(getattr(mapping, "data", None), dict):
         return items  # A copy of an unknown mapping might share its contents with the original.
-    rebuilt: MutableMapping[Any, Any] = copy.copy(mapping)  # type: ignore[assignment]
+    rebuilt: Any = copy.copy(mapping)
     for key, value in items.items():
         rebuilt[key] = value
     return rebuilt

@@ -34,7 +34,8 @@ def global_hooks() -> list[tuple[Any, str]]:
 
 def modes(device_type: str) -> tuple[Any, ...]:
     """The switches that choose which kernels an op launches."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
+    cudnn: Any = torch.backends.cudnn
     return (
         torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(),
         torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type), torch.is_autocast_enabled("cpu"),
