@@ -209,6 +209,15 @@ def test_a_step_that_no_graph_can_stand_for_runs_eagerly_and_says_why(make_step,
     assert len(replays) == 2
 
 
+def test_tensors_that_the_step_collects_are_not_lost(replays):
+    doubles = []
+    step = CapturedStep(lambda x: doubles.append(x * 2), warmup=1)
+    with pytest.warns(RuntimeWarning, match="runs eagerly.*collects tensors in doubles"):
+        for value in range(6):
+            step(ones() * value)
+    assert [double.item() for double in doubles] == [0, 2, 4, 6, 8, 10]
+
+
 def test_a_counter_that_nothing_reads_is_reported_and_does_not_prevent_replays(replays):
     calls = [0]
 

@@ -9,7 +9,6 @@ import collections
 import functools
 import pickle
 import random
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +20,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from torchweld._capture import trees
+from torchweld._capture.libraries import is_library, is_opaque, is_standard, package_of
 from torchweld._capture.names import Names, names_in
 from torchweld._capture.snapshot import CONSTANTS, MISSING, Place, Watchlist, item_label
 from torchweld._engine.masking import Masks
@@ -29,35 +29,7 @@ from torchweld._engine.optimizer import FusedOptimizer
 _LONGEST = 4096  # A longer container or array is taken for data, and only its length is watched.
 _CONTAINERS = (dict, list, set, collections.deque)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _CALLED_IMPLICITLY = {"forward", "backward", "__call__", "__getitem__", "__getattr__", "__enter__", "__exit__"}
-# Their objects hold caches and counters, which change without changing a result.
-_MACHINERY = (
-    "torch._", "torch.distributed", "torch.fx", "triton", "torchweld._accelerate", "torchweld._capture",
-    "torchweld._core", "torchweld._distributed.reducer", "torchweld._engine",
-)  # fmt: skip
-
-
-def _package(module_name: str | None) -> str:
-    return (module_name or "").partition(".")[0]
-
-
-@functools.cache
-def _is_library(package: str) -> bool:
-    if package in ("torch", "torchweld"):
-        return True
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and (_is_standard(package) or any(map(file.__contains__, _LIBRARY_FOLDERS)))
-
-
-def _is_standard(package: str) -> bool:
-    return package in sys.stdlib_module_names
-
-
-def _is_opaque(kind: type) -> bool:
-    """Whether only the identity of such an object is watched."""
-    module = kind.__module__ or ""
-    return _is_standard(_package(module)) or module.startswith(_MACHINERY) or hasattr(kind, "_torchweld_opaque")
 
 
 def _host_values(tensor: Tensor) -> Any:
@@ -74,16 +46,16 @@ class Reach:
         self.roots = {id(function): (function, "self" if isinstance(function, types.MethodType) else "the step")}
         self.all_names, self.user_names = Names(), Names()
         inner = getattr(function, "func", function)
-        self._home = _package(getattr(inner, "__module__", None))  # The user's own package may be an installed one.
+        self._home = package_of(getattr(inner, "__module__", None))  # The user's own package may be an installed one.
 
     def add_root(self, root: Any) -> None:
         self.roots.setdefault(id(root), (root, type(root).__name__))
 
     def is_users(self, module_name: str | None) -> bool:
-        package = _package(module_name)
-        if package == self._home and package not in ("torch", "torchweld") and not _is_standard(package):
+        package = package_of(module_name)
+        if package == self._home and package not in ("torch", "torchweld") and not is_standard(package):
             return True
-        return not _is_library(package)
+        return not is_library(package)
 
     def walk(self, stepped: Iterable[Optimizer], arguments: Iterable[Any] = ()) -> "Walk":
         """Repeats until it finds no more code, since a name in one function leads to another function."""
@@ -161,7 +133,7 @@ class Walk:
                 self.watchlist.probes.append((functools.partial(pickle.dumps, value), label))
         elif issubclass(kind, Iterator) and "next" in self._reach.user_names.variables:
             self.iterators.append(label)
-        elif issubclass(kind, _NAMESPACES) or not _is_opaque(kind):
+        elif issubclass(kind, _NAMESPACES) or not is_opaque(kind):
             self._object(value, label)
 
     def _tensor(self, tensor: Tensor, label: str) -> None:
@@ -203,7 +175,7 @@ class Walk:
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if base in (Module, Tensor) or _is_standard(package := _package(base.__module__)):
+            if base in (Module, Tensor) or is_standard(package := package_of(base.__module__)):
                 continue
             if issubclass(base, Optimizer) and package in ("torch", "torchweld"):  # Their state is watched whole.
                 continue
@@ -217,7 +189,7 @@ class Walk:
 
     def _names_for(self, kind: type) -> Names:
         """A library's code is assumed to read only the objects of a library."""
-        modules = [base.__module__ for base in kind.__mro__ if not _is_standard(_package(base.__module__))]
+        modules = [base.__module__ for base in kind.__mro__ if not is_standard(package_of(base.__module__))]
         is_users = all(map(self._reach.is_users, modules)) and not issubclass(kind, collections.UserDict)
         return self._reach.user_names if is_users else self._reach.all_names
 

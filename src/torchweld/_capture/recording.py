@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torchweld._capture.memory import HeldMemory, MemoryUse
 from torchweld._capture.reach import Reach, Walk
 from torchweld._capture.snapshot import Change, Place, Snapshot, outline
 
+_DRAWS = "it draws random numbers on the CPU"
 _MODES = "autocast, grad mode or a backend's flag"
 
 
@@ -48,6 +49,25 @@ def _is_final(change: Change) -> bool:
 
 def versions_of(tensors: list[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _collected(walk: Walk) -> set[tuple[str, int]]:
+    """The tensors in the lists that the step only adds to."""
+    return {(place.label, id(tensor)) for place in walk.tallies.places for tensor in trees.tensors_in(place.reader()())}
+
+
+def _host_effects(shared: Shared, walk: Walk, use: MemoryUse, steps: watching.Steps) -> Iterator[str]:
+    """What the step has done on the host during its capture, and a replay would leave undone."""
+    numbers = steps.numbers.items()
+    if steps.retuned or any(optimizer._settings.differs(optimizer.param_groups, of) for optimizer, of in numbers):
+        yield "it changes an optimizer's hyperparameters"
+    if use.drew_on_host:
+        yield _DRAWS
+    if "manual_seed" in shared.reach.user_names.every:
+        yield "it calls manual_seed"
+    if use.wrote_on_host():
+        yield "it changes a CPU tensor"
+    yield from (f"it takes items from {label}" for label in walk.iterators)
 
 
 class WarmUp:
@@ -89,7 +109,7 @@ class Recording:
         use = MemoryUse(shared.gpu.type)
         steps = watching.Steps(use.note)
         tensors = before.tensors + inputs
-        versions, random_state = versions_of(tensors), watching.host_random_state()
+        versions, random_state, collected = versions_of(tensors), watching.host_random_state(), _collected(walk)
 
         self._capture(step, use, steps, before, sibling)
 
@@ -99,18 +119,11 @@ class Recording:
         self.written_inputs = [index for index, tensor in enumerate(inputs) if id(tensor) in written]
         self._outputs: list[tuple[Place, Any]] = []
         obstacles = [self._adopt(change, before, use) for change in before.changes()]
-        counted = tallies.changes()
-        self.tally = counted[0].label if counted else None
-        obstacles += [f"it changes {change.label}" for change in counted if trees.tensors_in(change.new)]
-        if steps.retuned or self._would_retune():
-            obstacles.append("it changes an optimizer's hyperparameters")
-        if use.drew_on_host or random_state != watching.host_random_state():
-            obstacles.append("it draws random numbers on the CPU")
-        if "manual_seed" in shared.reach.user_names.every:
-            obstacles.append("it calls manual_seed")
-        obstacles += [f"it takes items from {label}" for label in walk.iterators]
-        if use.wrote_on_host():
-            obstacles.append("it changes a CPU tensor")
+        self.tally = next((change.label for change in tallies.changes()), None)
+        obstacles += [f"it collects tensors in {label}" for label, _ in _collected(walk) - collected]
+        obstacles += _host_effects(shared, walk, use, steps)
+        if random_state != watching.host_random_state():
+            obstacles.append(_DRAWS)
         storages = use.storages(self.graph.pool_test())
         if any(storage is None for storage in storages):
             obstacles.append("it replaces a tensor that it reads")
@@ -160,10 +173,6 @@ class Recording:
             self._outputs.append((change.place, trees.map_tensors(Tensor.detach, change.new)))
             self._shared.outputs.add(change.place.identity)
         return None
-
-    def _would_retune(self) -> bool:
-        items = self._numbers.items()
-        return any(optimizer._settings.differs(optimizer.param_groups, numbers) for optimizer, numbers in items)
 
     def _find_more_roots(self, use: MemoryUse, walk: Walk) -> bool:
         """Looks for the modules of parameters that the step used, though no name in its code led to them."""
