@@ -16,6 +16,7 @@ nav:
       - 2:4 sparsity: sparsity.md
       - Block-sparse: blocksparse.md
   - Distributed: distributed.md
+  - Tracing and export: export.md
   - Profiler: profiler.md
   - The command: command.md
   - Migration:

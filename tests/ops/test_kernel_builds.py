@@ -80,7 +80,7 @@ def test_every_variant_builds_and_fits(capability):
 
 @pytest.mark.full
 @pytest.mark.host
-@pytest.mark.parametrize("capability", [80, 86, 100, 120])
+@pytest.mark.parametrize("capability", [70, 75, 80, 86, 100, 120])
 def test_every_wide_shape_builds_and_fits(capability):
     assert len(build(capability, "wide", "shared")) > len(WIDE_SHAPES)
 

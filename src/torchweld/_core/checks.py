@@ -13,7 +13,8 @@ _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 def check_float(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    check_float_dtype(name, tensor.dtype)
+    if tensor.dtype not in _FLOAT_DTYPES:  # Checked here too, which saves every op a call.
+        check_float_dtype(name, tensor.dtype)
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
