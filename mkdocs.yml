@@ -7,6 +7,7 @@ use_directory_urls: false  # So that site/ can be read with no server.
 nav:
   - Start: index.md
   - Accelerate: accelerate.md
+  - The fused loss: fused-loss.md
   - Capturing a step: captured-step.md
   - Optimizers: optimizers.md
   - Ops:

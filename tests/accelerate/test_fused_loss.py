@@ -206,6 +206,19 @@ def test_what_cannot_be_made_right_raises():
     for function, message in ((hooks_too_late, "came after the loss"), (changes_and_gets_past, "changed in place")):
         with our_warnings(), pytest.raises(RuntimeError, match=message):
             results(with_loss(function)[0], **batch())
+    model = with_loss(lambda x, y: (torch.nn.init.zeros_(model.lm_head.weight), plain(x, y))[1])[0]
+    with pytest.raises(RuntimeError, match="has since been changed"):
+        model(**batch())
+
+
+def test_an_activation_that_the_head_keeps_is_that_of_its_call():
+    models, kept = twins("bert"), []
+    for model in models:
+        del model.cls.predictions.transform.transform_act_fn
+        model.cls.predictions.transform.transform_act_fn = lambda x: kept.append(x) or x
+    assert_fused(models, **batch(length=100))
+    models[0].cls.predictions.transform.dense.weight.data.zero_()
+    assert_close(kept[0].clone(), kept[1])
 
 
 def test_hooks_that_leave_the_logits_alone_or_scale_them_keep_it_fused():

@@ -89,9 +89,8 @@ def test_a_pretrained_model_left_in_eval_mode(tmp_path):
         tokens = [each.generate(batch()["input_ids"], max_new_tokens=2, do_sample=False) for each in (model, original)]
     assert not warned
     assert_close(*tokens)
-    torch.nn.init.zeros_(model.lm_head.weight)
-    with pytest.raises(RuntimeError, match="have since been changed"):
-        unread.sum()
+    model.lm_head.weight.data.zero_()
+    assert_close(unread.clone(), expected)
 
 
 def test_another_thread_gets_its_logits_during_a_step():

@@ -70,11 +70,12 @@ def _run(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
     output = model.get_output_embeddings()
     if output is None or is_running(output):
         return forward(*args, **kwargs)
-    labels = args[skip + state.labels_at] if skip + state.labels_at < len(args) else kwargs.get("labels")
+    labels = kwargs.get("labels", args[skip + state.labels_at] if skip + state.labels_at < len(args) else None)
     if not isinstance(labels, Tensor) or labels.is_meta:
+        result = forward(*args, **kwargs)
         if model.training and labels is None:
             state.record(_NO_LABELS)
-        return forward(*args, **kwargs)
+        return result
     head = Head(model, output)
     if head.problem is not None:
         state.record(head.problem)
@@ -135,7 +136,7 @@ def _is_language_model(module: Any) -> bool:
 
 
 def _attach(model: Any) -> None:
-    kind = type(model)
+    kind: Any = type(model)
     setattr(model, _STATE, _State(model))
     if not hasattr(kind, "_torchweld_unfused"):
         model.__class__ = _subclass(kind)
@@ -146,6 +147,8 @@ def _attach(model: Any) -> None:
         model.forward = functools.update_wrapper(functools.partial(_around, model, model.forward), model.forward)
         if "_original_forward" in vars(model):  # Hugging Face Accelerate unwraps until it meets this one.
             model.forward.__wrapped__ = model._original_forward
+        else:
+            getattr(model, _STATE).library_code = False
     head = Head(model, model.get_output_embeddings())
     watch(head.products)
     if head.problem is not None:

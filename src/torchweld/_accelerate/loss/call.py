@@ -44,7 +44,7 @@ class Call:
         self.stand_ins: StandIns | None = None
         self.computes_kept = model.training
         self.saving = None if torch.compiler.is_compiling() else (saved_tensor_hooks(),)
-        self.row_layers = [] if self.outcome.count is None else row_layers(model)
+        self.row_layers = row_layers(model) if self.outcome.count is not None and model.training else []
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         watch(self.head.products + self.row_layers)
@@ -118,7 +118,8 @@ class Call:
             input = input.current("its logits go through another linear layer")
         deferred = alias(self.outcome, input.deferred if isinstance(input, StandIn) else input)
         deferred.feeds = "logits" if makes_logits else "rows"
-        deferred.copies_weights = makes_logits and not self.head.keeps_weights()
+        # In eval mode the logits may be read after an optimizer's step.
+        deferred.copies_weights = makes_logits and not (self.training and self.head.keeps_weights())
         self.stand_ins = self.stand_ins or StandIns()
         return self.stand_ins(deferred, (input,))
 
@@ -155,8 +156,10 @@ def watch(layers: list[Any]) -> None:
 
 
 def _watch(layer: Any) -> None:
-    layer._forward_pre_hooks[_HOOK_ID] = _defer_product
-    layer._forward_pre_hooks.move_to_end(_HOOK_ID)  # Other hooks may replace the input.
+    hooks = layer._forward_pre_hooks
+    if next(reversed(hooks), None) != _HOOK_ID:  # It comes last, since other hooks may replace the input.
+        hooks[_HOOK_ID] = _defer_product
+        hooks.move_to_end(_HOOK_ID)
 
 
 @constant_under_compile

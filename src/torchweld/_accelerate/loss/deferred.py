@@ -45,6 +45,7 @@ class Deferred:
     Attributes:
         logits: The same values as a formula, if they are logits. If not, the function works on each row by itself.
         feeds: For a linear layer's input, whether that layer makes the "logits" or only "rows" on the way to them.
+        copies_weights: For such an input, whether the layer's weights may change before the product is taken.
         value: The result, once it is computed.
     """
 
@@ -107,8 +108,8 @@ class Deferred:
         for tensor, version in self._versions:
             if tensor._version != version or (tensor.numel() and not tensor.untyped_storage().nbytes()):
                 raise RuntimeError(
-                    "these logits were left uncomputed by fuse_loss=True, and the weights behind them have since been "
-                    "changed or freed. Read them straight after the forward, or call the model under torch.no_grad()"
+                    "fuse_loss=True put off computing these logits, and a weight behind them has since been changed "
+                    "or freed. Use the logits before that, or turn fuse_loss off"
                 )
         for operand in self.operands:
             if isinstance(operand, Deferred):

@@ -32,7 +32,8 @@ class Logits(NamedTuple):
 
 def changed(logits: Logits, **changes: Any) -> Logits:
     """`_replace`, in a form that Dynamo traces."""
-    return Logits(*[changes.get(name, logits[index]) for index, name in enumerate(Logits._fields)])
+    fields: list[Any] = [changes.get(name, logits[index]) for index, name in enumerate(Logits._fields)]
+    return Logits(*fields)
 
 
 def scaled(logits: Logits, factor: float) -> Logits:

@@ -58,10 +58,10 @@ class StandIn(Tensor):
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch.overrides.enable_reentrant_dispatch():  # Later uses of the values need their history.
             reason = needs_logits(operator.__name__)
-            args, kwargs = tree_map_only(StandIn, lambda each: each.real(reason).detach(), (args, kwargs or {}))
+            args, kwargs = tree_map_only(StandIn, lambda each: each.computed(reason).detach(), (args, kwargs or {}))
         return operator(*args, **kwargs)
 
-    def real(self, reason: str) -> Tensor:
+    def computed(self, reason: str) -> Tensor:
         with contextlib.ExitStack() as stack:
             if self.deferred.value is None:
                 stack.enter_context(torch.inference_mode(False))
@@ -71,7 +71,7 @@ class StandIn(Tensor):
 
     def current(self, reason: str) -> Tensor:
         """The real tensor, with the history that a custom Function left by changing the stand-in in place."""
-        value = self.real(reason)
+        value = self.computed(reason)
         with torch._C.DisableTorchFunctionSubclass():
             if self._version != self.version and torch.is_grad_enabled():
                 self.version = self._version
@@ -84,21 +84,20 @@ class StandIns:
 
     def __init__(self) -> None:
         self.saving = saved_tensor_hooks()
-        self._logits: list[weakref.ref[StandIn]] = []
+        self._made: list[weakref.ref[StandIn]] = []
 
     def __call__(self, deferred: Deferred, operands: Sequence[Any]) -> StandIn:
         """`operands` are the deferred function's, as its caller holds them."""
         stand_in = _Link.apply(deferred, *operands)
         stand_in.deferred, stand_in.maker, stand_in.version = deferred, self, 0
-        if deferred.logits is not None:
-            self._logits.append(weakref.ref(stand_in))
+        self._made.append(weakref.ref(stand_in))
         return stand_in
 
     def compute_those_kept(self) -> None:
-        """Logits that outlive the call must not wait until the weights have changed."""
-        for reference in self._logits:
+        """What outlives the call must not wait until the weights have changed."""
+        for reference in self._made:
             if (stand_in := reference()) is not None:
-                stand_in.real("the model or a hook keeps the logits")
+                stand_in.computed("the model or a hook keeps the logits")
 
 
 class _Link(torch.autograd.Function):
