@@ -124,7 +124,9 @@ def test_workers_get_their_ranks_and_the_arguments_as_typed(options, monkeypatch
         assert "UNRELATED" not in record
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"), [pytest.param(signal.SIGINT, 130, marks=pytest.mark.full), (signal.SIGKILL, -9)]
+)
 def test_every_worker_ends_with_the_launcher(start, number, code):
     Path("hostfile").write_text("localhost slots=1\nsecond slots=1\n")
     launcher = start("--no_local_rank", "worker.py", "--wait")
@@ -172,6 +174,7 @@ def assert_as_in_one_process(path, recipe, steps):
     assert losses(path) == pytest.approx(losses("alone.jsonl"), rel=0.05 if DEVICE.type == "cuda" else 1e-3)
 
 
+@pytest.mark.full
 def test_a_killed_job_resumes_at_another_world_size(start, monkeypatch):
     """It starts on three ranks, which split the batch unevenly, and ends on two under torchrun."""
     train = ["train", "dlrm", "--size", "tiny", "--checkpoint", "saved", "--metrics"]
