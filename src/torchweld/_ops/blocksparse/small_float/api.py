@@ -13,7 +13,7 @@ from torchweld._core.checks import check_choice, check_float
 from torchweld._core.portable import is_recording, warn_of_leaving_out
 from torchweld._core.random import draw_seed
 from torchweld._ops.blocksparse.small_float import autograd, reference
-from torchweld._ops.blocksparse.small_float.autograd import Treat
+from torchweld._ops.blocksparse.small_float.autograd import Transform
 
 # The fraction bits and the largest exponent that each dtype can hold a simulation of.
 _ROOM = {torch.float16: (10, 15), torch.bfloat16: (7, 127), torch.float32: (23, 127), torch.float64: (23, 127)}
@@ -102,15 +102,15 @@ def _round(input: Tensor, format: FloatFormat, seed: Tensor | None) -> Tensor:
     return run(input, highest, seed, 2**format.exponent_bits - 1, format.fraction_bits, format.denormals)
 
 
-def _treated(input: Tensor, treat: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
-    """`Treat`, which a tracer sees as its forward with the gradient passed straight through."""
+def _treated(input: Tensor, transform: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
+    """`Transform`, which a tracer sees as its forward with the gradient passed straight through."""
     if not is_recording():
-        return Treat.apply(input, treat, forward, backward)
+        return Transform.apply(input, transform, forward, backward)
     if backward is not None:
         warn_of_leaving_out("what quantize and filter_gradient do to the gradient")
     if forward is None:
         return input
-    return treat(input.detach(), *forward) + (input - input.detach()).nan_to_num(0.0)
+    return transform(input.detach(), *forward) + (input - input.detach()).nan_to_num(0.0)
 
 
 def quantize(

@@ -27,16 +27,16 @@ def filter_values(input: Tensor, scale: float, limit: float, zero_infs: bool, ze
     return input.new_empty(input.shape)
 
 
-class Treat(Function):
-    """`treat(input, *forward)`, whose gradient is `treat(gradient, *backward)`. Options of None leave it as it is."""
+class Transform(Function):
+    """`transform(input, *forward)`, whose gradient is `transform(gradient, *backward)`. None skips that side."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, treat: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
-        ctx.treat, ctx.options = treat, backward
-        return input.view_as(input) if forward is None else treat(input, *forward)
+    def forward(ctx: Any, input: Tensor, transform: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
+        ctx.transform, ctx.options = transform, backward
+        return input.view_as(input) if forward is None else transform(input, *forward)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("quantize and filter_gradient have no double backward (create_graph=True)")
-        return grad_out if ctx.options is None else ctx.treat(grad_out, *ctx.options), None, None, None
+        return grad_out if ctx.options is None else ctx.transform(grad_out, *ctx.options), None, None, None

@@ -11,7 +11,7 @@ from torchweld._core.precision import compute_dtype, upcast
 from torchweld._engine.in_backward import update_in_backward
 from torchweld._engine.row_update import RowGradient
 from torchweld._ops.embedding.lookup import reference
-from torchweld._ops.embedding.lookup.reference import Options, Trail
+from torchweld._ops.embedding.lookup.reference import Options, SavedIndices
 
 
 class Route(NamedTuple):
@@ -37,7 +37,7 @@ def embedding_forward(
     out_dtype: torch.dtype,
     single: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The result, and the parts of a `Trail`."""
+    """The result, and the parts of a `SavedIndices`."""
     out = weight.new_empty(bags, weight.shape[1], dtype=out_dtype)
     return (
         out,
@@ -90,12 +90,12 @@ def embedding_update(
     return values.new_empty((), dtype=torch.float32)
 
 
-def _scales(trail: Trail, scales: Tensor | None, by_frequency: bool, dtype: torch.dtype) -> Tensor | None:
-    if trail.counts is not None and trail.sources is not None and len(trail.counts):
-        scales = trail.counts.clamp(min=1).reciprocal()[trail.sources]
+def _scales(saved: SavedIndices, scales: Tensor | None, by_frequency: bool, dtype: torch.dtype) -> Tensor | None:
+    if saved.counts is not None and saved.sources is not None and len(saved.counts):
+        scales = saved.counts.clamp(min=1).reciprocal()[saved.sources]
     if by_frequency:
-        ordered = trail.rows.sort().values
-        uses = torch.searchsorted(ordered, trail.rows, right=True) - torch.searchsorted(ordered, trail.rows)
+        ordered = saved.rows.sort().values
+        uses = torch.searchsorted(ordered, saved.rows, right=True) - torch.searchsorted(ordered, saved.rows)
         scales = (1 if scales is None else scales) / uses.to(dtype)
     return scales
 
@@ -133,13 +133,13 @@ class Lookup(Function):
         ctx.on_kernels = use_kernels(weight) and options.out_dtype != torch.float64
         if ctx.on_kernels:
             single = offsets is None and bool(ids.shape[0] == options.bags)
-            out, *trail = embedding_forward(
+            out, *saved = embedding_forward(
                 weight, ids, offsets, starts, scales, bags=options.bags, mode=options.mode, padding=options.padding,
                 hashed=options.hashed, out_dtype=options.out_dtype, single=single,
             )  # fmt: skip
         else:
-            out, (*trail,) = reference.lookup(weight, ids, offsets, starts, scales, options)
-        ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *trail)
+            out, (*saved,) = reference.lookup(weight, ids, offsets, starts, scales, options)
+        ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *saved)
         ctx.shape, ctx.dtype, ctx.padding, ctx.route = weight.shape, weight.dtype, options.padding, route
         return out
 
@@ -147,15 +147,15 @@ class Lookup(Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("embedding")
         weight, scales, *parts = ctx.saved_tensors
-        trail, route, wide = Trail(*parts), ctx.route, compute_dtype(ctx.dtype)
+        saved, route, wide = SavedIndices(*parts), ctx.route, compute_dtype(ctx.dtype)
         grad_weight = grad_scales = grad_anchor = None
         if ctx.needs_input_grad[1] and ctx.on_kernels:
-            _, grad_scales = embedding_entries(trail.rows, grad_out, trail.sources, None, weight, None, scales.dtype)
+            _, grad_scales = embedding_entries(saved.rows, grad_out, saved.sources, None, weight, None, scales.dtype)
         elif ctx.needs_input_grad[1]:
-            products = RowGradient(trail.rows, grad_out, trail.sources).entries() * upcast(weight[trail.rows])
-            grad_scales = products.sum(1).where(trail.rows >= 0, 0.0).to(scales.dtype)
-        scales = _scales(trail, scales, route.by_frequency, wide)
-        gradient = RowGradient(trail.rows, grad_out, trail.sources, scales, trail.winners)
+            products = RowGradient(saved.rows, grad_out, saved.sources).entries() * upcast(weight[saved.rows])
+            grad_scales = products.sum(1).where(saved.rows >= 0, 0.0).to(scales.dtype)
+        scales = _scales(saved, scales, route.by_frequency, wide)
+        gradient = RowGradient(saved.rows, grad_out, saved.sources, scales, saved.winners)
         if route.updater is not None and ctx.on_kernels:
             grad_anchor = embedding_update(*gradient, grad_scales, route.updater)
         elif route.updater is not None:
@@ -166,5 +166,5 @@ class Lookup(Function):
             grad_weight = embedding_dense_gradient(*gradient, ctx.shape[0], ctx.dtype)
         elif ctx.needs_input_grad[0]:
             sums = grad_out.new_zeros(ctx.shape, dtype=wide)
-            grad_weight = sums.index_add_(0, trail.rows.clamp(min=0), gradient.entries().to(wide)).to(ctx.dtype)
+            grad_weight = sums.index_add_(0, saved.rows.clamp(min=0), gradient.entries().to(wide)).to(ctx.dtype)
         return grad_weight, grad_scales, grad_anchor, None, None, None, None, None

@@ -22,7 +22,7 @@ class Options(NamedTuple):
     out_dtype: torch.dtype
 
 
-class Trail(NamedTuple):
+class SavedIndices(NamedTuple):
     """What a lookup leaves for backward."""
 
     rows: Tensor  # For each id, or -1 if it adds nothing.
@@ -60,7 +60,7 @@ def place_ids(
 
 def lookup(
     weight: Tensor, ids: Tensor, offsets: Tensor | None, starts: Tensor | None, scales: Tensor | None, options: Options
-) -> tuple[Tensor, Trail]:
+) -> tuple[Tensor, SavedIndices]:
     found, bag = place_ids(ids, offsets, starts, len(weight), options)
     rows, single = found.where(found != options.padding, -1), offsets is None and len(ids) == options.bags
     read = (found if options.mode == "take" else rows)[:, None] >= 0
@@ -79,4 +79,4 @@ def lookup(
     if options.mode == "mean":
         counts = out.new_zeros(options.bags + 1).index_add_(0, bag, read[:, 0].to(out.dtype))[:-1]
         out = out / counts.clamp(min=1)[:, None]
-    return out.to(options.out_dtype), Trail(rows, None if single else bag, counts, winners)
+    return out.to(options.out_dtype), SavedIndices(rows, None if single else bag, counts, winners)
