@@ -5,8 +5,9 @@ import io
 
 import pytest
 import torch
+from saved import runs
 
-from torchweld import nn, sparsity
+from torchweld import distributed, nn, sparsity
 from torchweld.compat.deepspeed import DeepSpeedTransformerConfig
 
 
@@ -45,3 +46,12 @@ def test_a_deepspeed_config_refuses_a_truth_value_in_quotes(tmp_path):
     (tmp_path / "layer.json").write_text('{"hidden_size": 16, "pre_layer_norm": "false"}')
     with pytest.raises(ValueError, match="pre_layer_norm must be"):
         DeepSpeedTransformerConfig.from_json_file(tmp_path / "layer.json")
+
+
+def test_sharded_tables_refuse_the_state_of_tables_of_other_sizes():
+    with runs.process_group():
+        sharded = distributed.ShardedEmbeddingTables([20, 10], 4)
+        with pytest.raises(RuntimeError, match="holds tables of"):
+            sharded.load_state_dict(nn.EmbeddingTables([10, 20], 4).state_dict())
+        with pytest.raises(RuntimeError, match="holds tables of"):
+            nn.EmbeddingTables([10, 20], 4).load_state_dict({"weight": sharded.whole_weight()})

@@ -42,8 +42,8 @@ class Options(NamedTuple):
 
     def resumed(self, settings: dict[str, Any]) -> "Options":
         """What the user leaves out is as it was in the run with these `settings`."""
-        chosen = {name: getattr(self, name) or settings.get(f"--{name}") for name in ("lr", "batch", "warmup")}
-        return self._replace(**chosen, is_resumed=True)
+        lr, batch, warmup = (getattr(self, name) or settings.get(f"--{name}") for name in ("lr", "batch", "warmup"))
+        return self._replace(lr=lr, batch=batch, warmup=warmup, is_resumed=True)
 
     def resized(self, size: Any) -> Any:
         chosen = {"peak_lr": self.lr, "batch": self.batch, "warmup_steps": self.warmup}
@@ -115,13 +115,19 @@ class Recipe(Protocol):
     unit: str  # What the speed counts.
     batch: int  # Samples a step, over all ranks.
     units_per_step: int
-    units_per_pass: int | None  # How many the training data holds, if it ends.
     steps: int  # By default.
     warmup_steps: int
-    last_learning_step: int | None  # Where the schedule's rate reaches zero, if it does.
     notes: list[str]  # For the user, about the data.
     settings: dict[str, Any]  # By option, what a resumed run must share.
     device: torch.device
+
+    @property
+    def units_per_pass(self) -> int | None:
+        """How many the training data holds, if it ends."""
+
+    @property
+    def last_learning_step(self) -> int | None:
+        """Where the schedule's rate reaches zero, if it does."""
 
     def learner(self, fused: bool) -> Learner: ...
 
