@@ -64,6 +64,7 @@ def test_meta_tensors_give_shapes():
     assert functional.rms_norm(torch.empty(2, 8, device="meta"), 8).shape == (2, 8)
 
 
+@pytest.mark.host
 def test_the_wheel_is_pure_python_and_runs_outside_the_checkout(tmp_path, monkeypatch):
     pytest.importorskip("hatchling")
     monkeypatch.chdir(ROOT)
