@@ -108,6 +108,7 @@ def records():
     return [json.loads(path.read_text()) for path in sorted(Path().glob("rank*.json"))]
 
 
+@pytest.mark.host
 def test_workers_get_their_ranks_and_the_arguments_as_typed(options, monkeypatch):
     monkeypatch.setenv("NCCL_DEBUG", "WARN")
     monkeypatch.setenv("UNRELATED", "1")
@@ -127,6 +128,7 @@ def test_workers_get_their_ranks_and_the_arguments_as_typed(options, monkeypatch
 @pytest.mark.parametrize(
     ("number", "code"), [pytest.param(signal.SIGINT, 130, marks=pytest.mark.full), (signal.SIGKILL, -9)]
 )
+@pytest.mark.host
 def test_every_worker_ends_with_the_launcher(start, number, code):
     Path("hostfile").write_text("localhost slots=1\nsecond slots=1\n")
     launcher = start("--no_local_rank", "worker.py", "--wait")
@@ -139,6 +141,7 @@ def test_every_worker_ends_with_the_launcher(start, number, code):
     assert not any(is_alive(record["pid"]) for record in records())
 
 
+@pytest.mark.host
 def test_one_command_on_every_host(options):
     result = invoke(*options, "--each_host", "printf", "%s|", "a b", "$HOME;")
     assert sorted(result.stdout.splitlines()) == ["first: a b|$HOME;|", "second: a b|$HOME;|"]
