@@ -4,8 +4,9 @@ from torchweld import _old_paths  # noqa: F401 - First, so that it sees every im
 
 # isort: split
 from torchweld import blocksparse, distributed, functional, nn, optim, sparsity
-from torchweld._accelerate.api import accelerate, acceleration_report, decelerate
-from torchweld._accelerate.report import AccelerationReport
+from torchweld._accelerate.api import accelerate, decelerate
+from torchweld._accelerate.registration import register as _register_backend
+from torchweld._accelerate.report import AccelerationReport, acceleration_report
 from torchweld._capture import CapturedStep
 from torchweld._core.public_names import publish as _publish
 from torchweld._profile.api import profile
@@ -26,3 +27,4 @@ __all__ = [
     "sparsity",
 ]
 _publish(__name__)
+_register_backend()

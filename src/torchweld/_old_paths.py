@@ -21,6 +21,18 @@ MOVED = {
     "_ops.embedding.tables": "nn",
     "_ops.split_loss.api": "distributed",
     "optim._engine.masking:Masks": "_engine.masking:Masks",
+    "_accelerate.swap:_blank": "_accelerate.released:blank",
+    "_accelerate.loss:LossFusion": "_accelerate.released:LossFusion",
+    **{
+        f"_accelerate.{module}:{name}": "_accelerate.released:Fusion"
+        for module, names in {
+            "attention": "AttentionFusion ProjectionFusion", "blocks": "BlockFusion", "norms": "NormFusion",
+            "channel_norms": "ChannelNormFusion", "norm_blocks": "NormBlockFusion _Chain", "pooling": "MaxPoolFusion",
+            "steps": "Activate AddResidual Arithmetic Call Gate Input",
+            "torch_layers": "AttentionFusion EncoderLayerFusion",
+        }.items()
+        for name in names.split()
+    },
     **{
         f"_ops.{op}.api": "nn functional"
         for op in (

@@ -17,6 +17,11 @@ def _sigmoid(x: tl.tensor, PRECISE: tl.constexpr) -> tuple:
     return tl.where(x < 0, lower, upper), lower - lower * lower
 
 
+@triton.constexpr_function
+def _negative_slope(leaky_relu: str) -> float:
+    return float(leaky_relu.partition(":")[2] or 0.01)
+
+
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> tuple:
     """The activation and its derivative (`slope`). The compiler drops whichever the caller does not use."""
@@ -43,6 +48,20 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> t
         value, slope = _sigmoid(x, PRECISE)
     elif ACTIVATION == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
+    elif ACTIVATION == "squared_relu":
+        positive = tl.where(x <= 0, 0.0, x)
+        value, slope = positive * positive, 2.0 * positive
+    elif ACTIVATION == "quick_gelu":
+        gate, gate_slope = _sigmoid(1.702 * x, PRECISE)
+        value, slope = x * gate, gate + 1.702 * x * gate_slope
+    elif ACTIVATION == "relu6":
+        value, slope = tl.where(x <= 0, 0.0, tl.where(x >= 6, 6.0, x)), tl.where((x <= 0) | (x >= 6), 0.0, 1.0)
+    elif ACTIVATION == "hardswish":
+        value = x * tl.where(x <= -3, 0.0, tl.where(x >= 3, 1.0, (x + 3.0) * (1 / 6)))
+        slope = tl.where(x <= -3, 0.0, tl.where(x >= 3, 1.0, x * (1 / 3) + 0.5))
+    elif ACTIVATION != "identity":
+        slope = tl.where(x > 0, 1.0, _negative_slope(ACTIVATION))
+        value = x * slope
     else:
         value, slope = x, tl.full(x.shape, 1.0, tl.float32)
     return value, slope

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._core.launch import Kernel, cdiv
+from torchweld._core.launch import Kernel, as_rows, cdiv
 from torchweld._core.random import PHILOX_ROUNDS
 from torchweld._core.tiling import tiling
 
@@ -149,6 +149,7 @@ def sum_partials(op: str, partials: Tensor, *outs: Tensor) -> None:
 @Kernel
 def bias_backward_kernel(
     values: tl.tensor,
+    stride: tl.tensor,
     partials: tl.tensor,
     rows: tl.int64,
     STEPS: tl.constexpr,
@@ -163,7 +164,9 @@ def bias_backward_kernel(
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     for step in tl.range(STEPS, num_stages=3):
         row = (band * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
-        sums += load(values + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH))
+        sums += load(
+            values + row_offset(row, stride, WIDTH) + column[None, :], (row < rows) & (column[None, :] < WIDTH)
+        )
     tl.store(partials + band * WIDTH + column, tl.sum(sums, 0), mask=column < WIDTH)
 
 
@@ -173,5 +176,7 @@ def column_sums(out: Tensor, values: Tensor, _dtype: torch.dtype) -> None:
     rows, tile, steps = values.numel() // width, tiling(width, 64, 2048, 8), 4
     bands = cdiv(rows, tile["ROWS"] * steps)
     partials = values.new_empty(1, bands, width, dtype=torch.float32)
-    bias_backward_kernel(bands * cdiv(width, tile["BLOCK"]), values.contiguous(), partials, rows, STEPS=steps, **tile)
+    bias_backward_kernel(
+        bands * cdiv(width, tile["BLOCK"]), *as_rows(values, width), partials, rows, STEPS=steps, **tile
+    )
     sum_partials("bias", partials, out)

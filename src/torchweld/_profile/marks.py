@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast as Range
 from torch.nn import Module
 
-from torchweld._accelerate.swap import fusion_of
+from torchweld._accelerate.unit import unit_of
 from torchweld._core import library
 from torchweld._core.backend import triton_problem
 from torchweld._profile import optimizer_traffic
@@ -98,14 +98,14 @@ class Marks:
         names = itertools.chain([kind], (f"{kind}#{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in self._roots or self._roots[name]() is None)
         self._roots[name] = weakref.ref(root)
-        accelerated = any(map(fusion_of, root.modules()))
+        accelerated = any(map(unit_of, root.modules()))
         loose = isinstance(inner, torch.fx.GraphModule) or not (root._modules or root._parameters)
         for path, module in root.named_modules(prefix=name):
             path = path.replace("._orig_mod", "")
             # Torch's trace writer escapes nothing.
             label = re.sub(r"[^\w.#]", "_", path, flags=re.ASCII)
             self._known[id(module)] = weakref.ref(module), label, {MODULE: len(self.places)}
-            ours = is_ours(module) or fusion_of(module) is not None
+            ours = is_ours(module) or unit_of(module) is not None
             self.places.append(Place(path, type(_unwrapped(module)).__name__, ours, accelerated, loose))
 
     def _marked_pass(self, describe: optimizer_traffic.Describe, launch: Callable[..., Any]) -> Callable[..., Any]:

@@ -51,7 +51,7 @@ def forward(
     """The output, and each row's mean and inverse deviation as `[rows, 2]`."""
     dims, dtype, eps = len(_checked(input, shape, weight, bias)), output_dtype(input, weight, mixed), float(eps)
     if use_kernels(input) and dtype != torch.float64:
-        out, _, statistics = norm_forward(
+        out, _, statistics, _ = norm_forward(
             input, weight=weight, bias=bias, dims=dims, eps=eps, center=center, out_dtype=dtype
         )
         return out, statistics.view(-1, 2)

@@ -193,14 +193,3 @@ def _reason(model: Any) -> str | None:
     if output is None:
         return "it has no output layer"
     return state.reason if state.has_run else Head(model, output).problem
-
-
-class LossFusion:
-    """Models saved whole before `attach` existed hold one of these, as their `_torchweld_fusion`."""
-
-    kind = KIND
-
-    def run(self, model: Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _STATE not in vars(model):
-            setattr(model, _STATE, _State(model))
-        return _run(model, forward, (model, *args), kwargs, skip=1)

@@ -1,7 +1,5 @@
 """Rotary embedding: checks, functions and module."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -55,8 +53,9 @@ def rotary(
         shape = (input.shape[0], *[1] * (input.dim() - cos.dim()), *cos.shape[1:])
         cos, sin = cos.index_select(0, positions).view(shape), sin.index_select(0, positions).view(shape)
     check_broadcasts("cos", cos, (*input.shape[:-1], cos.shape[-1]), input.device)
-    run: Any = Rotary.apply if use_kernels(input) else reference.rotary
-    return run(*distinct(input, cos, sin), interleaved)
+    if use_kernels(input):
+        return Rotary.apply(*distinct(input, cos, sin), reference.Pairing(interleaved, interleaved), input.dtype)
+    return reference.rotary(input, cos, sin, interleaved)
 
 
 @recorded_as(portable.rotary_2d)

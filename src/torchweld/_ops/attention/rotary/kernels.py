@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -39,6 +40,8 @@ def rotary_kernel(
     geometry: tl.tensor,
     rows: tl.int64,
     INTERLEAVED: tl.constexpr,
+    WRITES_INTERLEAVED: tl.constexpr,
+    BY_PAIR: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -66,12 +69,20 @@ def rotary_kernel(
 
     for first in tl.static_range(0, PAIRS, BLOCK):
         a, b = _load_pairs(source, live, first, PAIRS, BLOCK, INTERLEAVED)
-        cos_a, cos_b = _load_pairs(cos + table, live, first, PAIRS, BLOCK, INTERLEAVED)
-        sin_a, sin_b = _load_pairs(sin + table, live, first, PAIRS, BLOCK, INTERLEAVED)
+        if BY_PAIR:
+            pair = first + tl.arange(0, BLOCK)[None, :]
+            cos_a, sin_a = (
+                load(cos + table + pair, live & (pair < PAIRS)),
+                load(sin + table + pair, live & (pair < PAIRS)),
+            )
+            cos_b, sin_b = cos_a, sin_a
+        else:
+            cos_a, cos_b = _load_pairs(cos + table, live, first, PAIRS, BLOCK, INTERLEAVED)
+            sin_a, sin_b = _load_pairs(sin + table, live, first, PAIRS, BLOCK, INTERLEAVED)
         if TRANSPOSED:
             sin_a, sin_b = -sin_b, -sin_a
         a, b = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-        if INTERLEAVED:
+        if WRITES_INTERLEAVED:
             column = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
             tl.store(destination + column, tl.reshape(tl.join(a, b), ROWS, 2 * BLOCK), mask=live & (column < 2 * PAIRS))
         else:
@@ -83,13 +94,23 @@ def rotary_kernel(
         tl.store(destination + rest, tl.load(source + rest, mask=live & (rest < WIDTH)), mask=live & (rest < WIDTH))
 
 
-def rotate(out: Tensor, input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool) -> None:
+def rotate(
+    out: Tensor,
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    reads_interleaved: bool,
+    writes_interleaved: bool,
+    by_pair: bool,
+    _dtype: torch.dtype,
+    transposed: bool,
+) -> None:
     if input.stride(-1) != 1:
         input = input.contiguous()
     if cos.stride() != sin.stride() or cos.stride(-1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     *leading, width = input.shape
-    rows, pairs = math.prod(leading), cos.shape[-1] // 2
+    rows, pairs = math.prod(leading), cos.shape[-1] // (1 if by_pair else 2)
     input_strides, table_strides = input.stride(), cos.expand(*leading, -1).stride()
     axes = sorted(range(len(leading)), key=out.stride)
     geometry = [(leading[axis], input_strides[axis], table_strides[axis]) for axis in axes]
@@ -98,6 +119,7 @@ def rotate(out: Tensor, input: Tensor, cos: Tensor, sin: Tensor, interleaved: bo
     rotary_kernel(
         cdiv(rows, _AREA // block), input, cos, sin, out,
         tuple(encode_counts(size, one // alignment, other // alignment) for size, one, other in geometry), rows,
-        INTERLEAVED=interleaved, TRANSPOSED=transposed, WIDTH=width, PAIRS=pairs, ALIGNMENT=alignment,
-        INDEX=tl.uint32 if rows < 2**31 else tl.int64, ROWS=_AREA // block, BLOCK=block, num_warps=_WARPS,
+        INTERLEAVED=reads_interleaved, WRITES_INTERLEAVED=writes_interleaved, BY_PAIR=by_pair, TRANSPOSED=transposed,
+        WIDTH=width, PAIRS=pairs, ALIGNMENT=alignment, INDEX=tl.uint32 if rows < 2**31 else tl.int64,
+        ROWS=_AREA // block, BLOCK=block, num_warps=_WARPS,
     )  # fmt: skip

@@ -9,7 +9,7 @@ from torchweld._core.modules import is_unobserved
 from torchweld._core.portable import is_known, like, refuse_scripting
 from torchweld._core.precision import cast, upcast
 from torchweld._ops.conv.convolution.api import Conv2d, conv2d
-from torchweld._ops.conv.convolution.pointwise import convolve_with_port, is_pointwise, is_product
+from torchweld._ops.conv.convolution.pointwise import convolve_with_passthrough, is_pointwise, is_product
 from torchweld._ops.norm.channel_norm.api import FrozenBatchNorm2d
 
 
@@ -108,7 +108,7 @@ class FrozenBottleneck(torch.nn.Module):
         if not self._takes_shortcuts(input):
             hidden = self._convolve(self.conv3, self._middle(self._convolve(self.conv1, input)))
             return self.bn3(hidden, residual=like(self._shortcut(input), hidden))
-        hidden, residual = convolve_with_port(self.conv1, input)
+        hidden, residual = convolve_with_passthrough(self.conv1, input)
         # With the last scale in the filters, one gradient serves both the convolution and the residual.
         norm, filters = self.bn3, self._filters(self.conv3)
         scale = norm.weight * (upcast(norm.running_var) + norm.eps).rsqrt()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchweld._core.backend import use_kernels
 from torchweld._core.modules import is_unobserved
 from torchweld._core.precision import autocast_dtype
-from torchweld._ops.dense.linear.steps import project_together
+from torchweld._ops.dense.linear.projections import Plan, Projections
 
 
 def is_pointwise(conv: Any) -> bool:
@@ -26,10 +26,8 @@ def is_product(conv: Any, input: Tensor) -> bool:
     return (autocast_dtype(input) or conv.weight.dtype) == input.dtype and input.movedim(1, -1).is_contiguous()
 
 
-def convolve_with_port(conv: Any, input: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and a stand-in for the input whose gradient is overwritten. See `Projections`."""
-    pixels = input.movedim(1, -1)
-    port: Any
-    (out,), port = project_together(pixels, [(conv.weight.flatten(1), conv.bias)])
-    port.data = pixels
-    return out.movedim(-1, 1), port.movedim(-1, 1)
+def convolve_with_passthrough(conv: Any, input: Tensor) -> tuple[Tensor, Tensor]:
+    """The result, and a view of the input whose gradient is overwritten. See `Projections`."""
+    plan = Plan(input.dtype, (conv.out_channels,), passthrough=True)
+    out, view = Projections.apply(input.movedim(1, -1), plan, conv.weight.flatten(1), conv.bias)
+    return out.movedim(-1, 1), view.movedim(-1, 1)

@@ -12,6 +12,7 @@ from torchweld._core.precision import cast
 from torchweld._core.products import add_product_, as_matrix, input_gradient, linear_product, product, weight_gradient
 from torchweld._ops.dense.gated.autograd import gated_backward, gated_forward
 from torchweld._ops.dense.linear import reference
+from torchweld._ops.dense.linear.reference import Activation
 from torchweld._ops.dense.pointwise.autograd import pointwise_backward, pointwise_forward
 
 
@@ -25,7 +26,7 @@ def pack_heads(parts: Sequence[Tensor], bias_dtype: torch.dtype | None) -> tuple
 
 def side_by_side(parts: Sequence[Tensor], bias_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
     """`pack_heads`, with no copy of parts that already lie so, as our attention's gradients do."""
-    if torch.compiler.is_compiling() or not _adjacent(parts):
+    if not are_adjacent(parts):
         return pack_heads(parts, bias_dtype)
     outer, inner, heads, size = parts[0].shape
     row = len(parts) * heads * size
@@ -33,7 +34,9 @@ def side_by_side(parts: Sequence[Tensor], bias_dtype: torch.dtype | None) -> tup
     return packed, None if bias_dtype is None else column_sums(packed, bias_dtype)
 
 
-def _adjacent(parts: Sequence[Tensor]) -> bool:
+def are_adjacent(parts: Sequence[Tensor]) -> bool:
+    if torch.compiler.is_compiling():
+        return False
     shape, whole, offset = parts[0].shape, parts[0]._base, parts[0].storage_offset()
     width = shape[2] * shape[3]
     wanted = shape[1] * len(parts) * width, len(parts) * width, shape[3], 1
@@ -114,10 +117,7 @@ class ProjectHeads(Function):
 
 
 class ActivateLinear(Function):
-    """`linear(dropout(activation(input + input_bias) * up), weight, bias)`, with `up` or `input_bias`.
-
-    With `recompute` the activation is not kept, and backward writes it again in the pass that it makes anyway.
-    """
+    """`linear(dropout(activation(input + input_bias) * up), weight, bias)`, with `up` or `input_bias`."""
 
     @staticmethod
     def forward(
@@ -128,17 +128,16 @@ class ActivateLinear(Function):
         weight: Tensor,
         bias: Tensor | None,
         seed: Tensor | None,
-        activation: str,
-        p: float,
-        recompute: bool,
+        form: Activation,
     ) -> Tensor:
-        ctx.weight_dtype, ctx.bias_dtype, ctx.activation, ctx.p = weight.dtype, dtype_of(bias), activation, p
-        weight = cast(weight, input.dtype)
-        if up is None:
-            activated = pointwise_forward(input, input_bias, None, seed, activation, p)
+        ctx.weight_dtype, ctx.bias_dtype = weight.dtype, dtype_of(bias)
+        ctx.activation, ctx.p, ctx.gated = form.name, form.p, form.gated
+        weight = cast(weight, input.dtype) if form.operand is None else form.operand
+        if form.gated:
+            activated = gated_forward(input, up, seed, form.name, form.p)
         else:
-            activated = gated_forward(input, up, seed, activation, p)
-        keep = ctx.needs_input_grad[3] and not recompute
+            activated = pointwise_forward(input, input_bias, None, seed, form.name, form.p)
+        keep = ctx.needs_input_grad[3] and not form.recompute
         ctx.save_for_backward(input, input_bias, up, weight, seed, activated if keep else None)
         return linear_product(activated, weight, cast(bias, input.dtype)).detach()
 
@@ -151,7 +150,7 @@ class ActivateLinear(Function):
         grad_activated = input_gradient(grad_out, weight, grad_out.dtype)
         grad_input: Tensor | None
         grad_input_bias = grad_up = None
-        if up is None:
+        if not ctx.gated:
             grad_input, grad_input_bias, recomputed = pointwise_backward(
                 grad_activated, input=input, bias=input_bias, seed=seed, activation=ctx.activation, p=ctx.p,
                 input_dtype=input.dtype if needs_input else None,
@@ -166,4 +165,4 @@ class ActivateLinear(Function):
             activated = recomputed
         grad_weight = weight_gradient(grad_out, activated, weight, ctx.weight_dtype) if needs_weight else None
         grad_bias = column_sums(grad_out, ctx.bias_dtype) if needs_bias else None
-        return grad_input, grad_input_bias, grad_up, grad_weight, grad_bias, None, None, None, None
+        return grad_input, grad_input_bias, grad_up, grad_weight, grad_bias, None, None

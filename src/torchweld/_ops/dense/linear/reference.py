@@ -1,6 +1,6 @@
 """The dense ops in plain torch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +50,22 @@ def project_heads(input: Tensor, weight: Tensor, bias: Tensor | None, parts: int
     return split_heads(_linear(input, weight, bias), parts, heads)
 
 
+class Activation(NamedTuple):
+    """What comes before the product in `activate_linear`.
+
+    Attributes:
+        recompute: Its result is not kept, and backward writes it again in the pass that it makes anyway.
+        gated: It multiplies `up`, or with no `up` the input's second half.
+        operand: The weight, already in the input's dtype.
+    """
+
+    name: str
+    p: float
+    recompute: bool
+    gated: bool
+    operand: Tensor | None = None
+
+
 def activate_linear(
     input: Tensor,
     input_bias: Tensor | None,
@@ -57,10 +73,8 @@ def activate_linear(
     weight: Tensor,
     bias: Tensor | None,
     seed: Tensor | None,
-    activation: str,
-    p: float,
-    recompute: bool,
+    form: Activation,
 ) -> Tensor:
-    if up is None:
-        return _linear(pointwise(input, input_bias, None, seed, activation, p), weight, bias)
-    return _linear(gated(input, up, seed, activation, p), weight, bias)
+    if form.gated:
+        return _linear(gated(input, up, seed, form.name, form.p), weight, bias)
+    return _linear(pointwise(input, input_bias, None, seed, form.name, form.p), weight, bias)

@@ -1,6 +1,5 @@
 """The dense steps that layers are made of. Those layers check the arguments."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,6 @@ from torchweld._core.precision import autocast_dtype, for_matmul
 from torchweld._core.random import draw_seed
 from torchweld._ops.dense.linear import reference
 from torchweld._ops.dense.linear.autograd import ActivateLinear, Linear, ProjectHeads
-from torchweld._ops.dense.linear.shared_input import Projections
 
 
 def project(
@@ -19,17 +17,6 @@ def project(
 ) -> Tensor:
     run: Any = Linear.apply if use_kernels(input) else reference.linear
     return run(*distinct(input, weight, bias), autocast_dtype(input) or input.dtype, relu, main_grad)
-
-
-def project_together(
-    input: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]
-) -> tuple[Sequence[Tensor], Tensor | None]:
-    """Each layer's result, and on the kernels the port of `Projections`. Not for torch.compile."""
-    if not use_kernels(input):
-        return [project(input, *layer) for layer in layers], None
-    weights, biases = zip(*layers, strict=True)
-    *results, port = Projections.apply(input, autocast_dtype(input) or input.dtype, *weights, *biases)
-    return results, port
 
 
 def project_heads(input: Tensor, weight: Tensor, bias: Tensor | None, parts: int, heads: int) -> tuple[Tensor, ...]:
@@ -46,12 +33,11 @@ def activate_linear(
     bias: Tensor | None = None,
     *,
     input_bias: Tensor | None = None,
-    up: Tensor | None = None,
     p: float = 0.0,
     recompute: bool = False,
 ) -> Tensor:
-    """`linear(dropout(activation(input + input_bias) * up, p), weight, bias)`, with `up` or `input_bias` or neither."""
+    """`linear(dropout(activation(input + input_bias), p), weight, bias)`."""
     seed = draw_seed(input.device) if p > 0 else None
     run: Any = ActivateLinear.apply if use_kernels(input) else reference.activate_linear
-    up = None if up is None else for_matmul(up)
-    return run(*distinct(for_matmul(input), input_bias, up, weight, bias), seed, activation, p, recompute)
+    form = reference.Activation(activation, p, recompute, gated=False)
+    return run(*distinct(for_matmul(input), input_bias, None, weight, bias), seed, form)

@@ -59,7 +59,7 @@ class Pointwise(Function):
         refuse_double_backward("activation and dropout")
         input, bias, seed = ctx.saved_tensors
         needs_input, needs_bias, needs_residual = ctx.needs_input_grad[:3]
-        unchanged = input is None and seed is None
+        unchanged = input is None and seed is None and ctx.input_dtype == grad_out.dtype
         input_dtype = ctx.input_dtype if needs_input and not unchanged else None
         bias_dtype = dtype_of(bias) if needs_bias else None
         grad_input = grad_bias = None

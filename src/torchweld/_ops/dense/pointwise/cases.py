@@ -16,6 +16,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
     "sigmoid": F.sigmoid,
+    "squared_relu": lambda input: F.relu(input) ** 2,
+    "quick_gelu": lambda input: input * F.sigmoid(1.702 * input),
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
+    "leaky_relu": F.leaky_relu,
 }
 
 

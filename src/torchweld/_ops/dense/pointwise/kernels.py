@@ -16,7 +16,7 @@ _FLAT_WIDTH = 1024
 
 def _op(activation: str, bias: bool, dropout: bool, residual: bool = False) -> str:
     """The steps that a variant fuses, such as `bias_gelu` or `bias_dropout_add`."""
-    steps = {"bias": bias, activation: activation != "identity", "dropout": dropout, "add": residual}
+    steps = {"bias": bias, activation.partition(":")[0]: activation != "identity", "dropout": dropout, "add": residual}
     return "_".join(step for step, present in steps.items() if present) or "copy"
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from torchweld._core.kernels import drop, load, row_offset
 from torchweld._core.launch import Kernel
-from torchweld._ops.norm.layer_norm.forward_kernels import APPLY, MEASURE, load_vector, op_name, sum_rows
+from torchweld._ops.norm.layer_norm.forward_kernels import APPLY, MEASURE, as_gain, load_vector, op_name, sum_rows
 
 
 @triton.jit
@@ -42,6 +42,7 @@ def norm_backward_kernel(
     grad_out_stride: tl.tensor,
     grad_sum: tl.tensor,
     grad_sum_stride: tl.tensor,
+    grad_copy: tl.tensor,
     saved: tl.tensor,
     saved_stride: tl.tensor,
     statistics: tl.tensor,
@@ -61,6 +62,7 @@ def norm_backward_kernel(
     RELU: tl.constexpr,
     PARTS: tl.constexpr,
     FROM_OUTPUT: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr,
     SUM_INPUT_BIAS: tl.constexpr,
     SUM_WEIGHT: tl.constexpr,
     SUM_BIAS: tl.constexpr,
@@ -108,11 +110,13 @@ def norm_backward_kernel(
             mask = live & (column < WIDTH)
             x_hat = load(saved + row_offset(row, saved_stride, WIDTH) + column, mask)
             dy = load(grad_out + row_offset(row, grad_out_stride, WIDTH) + column, mask)
+            if grad_copy is not None:
+                dy += load(grad_copy + row * WIDTH + column, mask)
             if FROM_OUTPUT:
                 if bias is not None:
                     x_hat -= load_vector(bias, column, ROWS, WIDTH).to(tl.float32)
                 if weight is not None:
-                    gamma = weights[piece].to(tl.float32)
+                    gamma = as_gain(weights[piece], UNIT_OFFSET)
                     x_hat = tl.where(tl.abs(gamma) > 1e-30, x_hat / gamma, 0.0)
             elif PARTS == 3:
                 x_hat = (x_hat - mean - load(statistics + row * PARTS + 2, live)) * rstd
@@ -123,14 +127,14 @@ def norm_backward_kernel(
             if RELU:
                 y = x_hat
                 if weight is not None:
-                    y *= weights[piece].to(tl.float32)
+                    y *= as_gain(weights[piece], UNIT_OFFSET)
                 if bias is not None:
                     y += load_vector(bias + segment * WIDTH, column, ROWS, WIDTH).to(tl.float32)
                 dy = tl.where(y <= 0, 0.0, dy)
             weight_terms = weight_terms + (dy * x_hat,)
             bias_terms = bias_terms + (dy,)
             if weight is not None:
-                dy *= weights[piece].to(tl.float32)
+                dy *= as_gain(weights[piece], UNIT_OFFSET)
             x_hats = x_hats + (x_hat,)
             weighted_dys = weighted_dys + (dy,)
             dy_sums += dy

@@ -24,6 +24,14 @@ def load_vector(vector: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, WIDTH:
     return tl.load(vector + column, mask=column < WIDTH, other=0.0)
 
 
+@triton.jit
+def as_gain(weight: tl.tensor, UNIT_OFFSET: tl.constexpr) -> tl.tensor:
+    gain = weight.to(tl.float32)
+    if UNIT_OFFSET:
+        gain += 1.0
+    return gain
+
+
 def op_name(center: bool, parts: int, adds: bool = False) -> str:
     if parts == 3:
         return "segment_layer_norm"
@@ -49,10 +57,12 @@ def norm_forward_kernel(
     factor: tl.float32,
     out: tl.tensor,
     total: tl.tensor,
+    copy: tl.tensor,
     rows: tl.int64,
     eps: tl.float32,
     statistics: tl.tensor,
     PHASE: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr,
     CENTER: tl.constexpr,
     SEGMENTS: tl.constexpr,
     RELU: tl.constexpr,
@@ -139,9 +149,11 @@ def norm_forward_kernel(
                 y -= remainder
             y *= rstd
             if weight is not None:
-                y *= load_vector(weight + row % SEGMENTS * WIDTH, column, ROWS, WIDTH).to(tl.float32)
+                y *= as_gain(load_vector(weight + row % SEGMENTS * WIDTH, column, ROWS, WIDTH), UNIT_OFFSET)
             if bias is not None:
                 y += load_vector(bias + row % SEGMENTS * WIDTH, column, ROWS, WIDTH).to(tl.float32)
             if RELU:
                 y = tl.where(y <= 0, 0.0, y)
             tl.store(out + row * WIDTH + column, y, mask=live & (column < WIDTH))
+            if copy is not None:
+                tl.store(copy + row * WIDTH + column, y, mask=live & (column < WIDTH))

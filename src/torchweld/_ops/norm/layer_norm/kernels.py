@@ -46,10 +46,19 @@ def _tiling(width: int, widest: int, per_thread: int, warps: int) -> _Tiling:
 
 
 @functools.cache
-def _forward_constants(width: int, center: bool, segments: int, relu: bool, parts: int) -> dict[str, int]:
+def _forward_constants(
+    width: int, unit_offset: bool, center: bool, segments: int, relu: bool, parts: int
+) -> dict[str, int]:
     warps = min(max(next_power_of_2(width) // 1024, 2), 8 if width <= 16384 else 16)
     tiling = _tiling(width, widest=32768, per_thread=32, warps=warps)
-    return {"CENTER": center, "SEGMENTS": segments, "RELU": relu, "PARTS": parts, **tiling._asdict()}
+    return {
+        "UNIT_OFFSET": unit_offset,
+        "CENTER": center,
+        "SEGMENTS": segments,
+        "RELU": relu,
+        "PARTS": parts,
+        **tiling._asdict(),
+    }
 
 
 @functools.cache
@@ -75,7 +84,7 @@ def _merge_slabs(measured: Tensor, width: int, slab_width: int, eps: float, stat
 
 
 def norm_forward(
-    outputs: tuple[Tensor, Tensor | None, Tensor],
+    outputs: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
     input: Tensor,
     input_bias: Tensor | None,
     residual: Tensor | None,
@@ -86,22 +95,23 @@ def norm_forward(
     eps: float,
     center: bool,
     p: float,
+    unit_offset: bool,
     *_dtypes: torch.dtype | None,
     segments: int = 1,
     relu: bool = False,
 ) -> None:
-    out, total, statistics = outputs
+    out, total, statistics, copy = outputs
     width = math.prod(input.shape[-dims:])
     if width == 0:
         statistics.zero_()
         return
     rows = input.numel() // width
-    tiling = _forward_constants(width, center, segments, relu, statistics.shape[-1])
+    tiling = _forward_constants(width, unit_offset, center, segments, relu, statistics.shape[-1])
     slabs = tiling["SLABS"]
     programs = cdiv(rows, tiling["ROWS"]) * slabs
     arguments = (
         *as_rows(input, width), *as_rows(residual, width), dense(input_bias), dense(weight), dense(bias),
-        seed, *dropout_levels(p), out, total, rows, eps,
+        seed, *dropout_levels(p), out, total, copy, rows, eps,
     )  # fmt: skip
     if slabs > 1:
         measured = statistics.new_empty(rows, slabs, statistics.shape[-1])
@@ -116,6 +126,7 @@ def norm_backward(
     saved: Tensor,
     statistics: Tensor,
     grad_sum: Tensor | None,
+    grad_copy: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     seed: Tensor | None,
@@ -123,6 +134,7 @@ def norm_backward(
     center: bool,
     p: float,
     saved_is_output: bool,
+    unit_offset: bool,
     *_dtypes: torch.dtype | None,
     segments: int = 1,
     relu: bool = False,
@@ -133,6 +145,7 @@ def norm_backward(
         return
     rows = saved.numel() // width
     streamed = grad_out.itemsize + saved.itemsize + (0 if grad_sum is None else grad_sum.itemsize)
+    streamed += 0 if grad_copy is None else grad_copy.itemsize
     tiling, resident = _backward_plan(width, streamed)
     slabs = tiling["SLABS"]
     room = max(multiprocessors(saved.device) * resident // (slabs * segments), 1)
@@ -141,8 +154,9 @@ def norm_backward(
     sums = [grad for grad in (grad_input_bias, grad_weight, grad_bias) if grad is not None]
     partials = statistics.new_empty(len(sums), teams, segments * width) if sums else None
     arguments = (
-        *as_rows(grad_out, width), *as_rows(grad_sum, width), *as_rows(saved, width), statistics.contiguous(),
-        dense(weight), dense(bias), seed, *dropout_levels(p), grad_input, grad_residual, partials, rows,
+        *as_rows(grad_out, width), *as_rows(grad_sum, width), dense(grad_copy), *as_rows(saved, width),
+        statistics.contiguous(), dense(weight), dense(bias), seed, *dropout_levels(p), grad_input, grad_residual,
+        partials, rows,
     )  # fmt: skip
     constants = {
         "CENTER": center,
@@ -150,6 +164,7 @@ def norm_backward(
         "RELU": relu,
         "PARTS": statistics.shape[-1],
         "FROM_OUTPUT": saved_is_output,
+        "UNIT_OFFSET": unit_offset,
         "SUM_INPUT_BIAS": grad_input_bias is not None,
         "SUM_WEIGHT": grad_weight is not None,
         "SUM_BIAS": grad_bias is not None,

@@ -132,8 +132,8 @@ def segment_norm_forward(
         _launch(out, (statistics, None, input, weight, bias, None), segments, eps, relu)
         return
     norm_forward(
-        (out, None, statistics), _as_segments(input, segments), input_bias=None, residual=None, weight=weight,
-        bias=bias, seed=None, dims=1, eps=eps, center=True, p=0.0, segments=segments, relu=relu,
+        (out, None, statistics, None), _as_segments(input, segments), input_bias=None, residual=None, weight=weight,
+        bias=bias, seed=None, dims=1, eps=eps, center=True, p=0.0, unit_offset=False, segments=segments, relu=relu,
     )  # fmt: skip
 
 
@@ -157,6 +157,6 @@ def segment_norm_backward(
         return
     norm_backward(
         (grad_input, None, None, grad_weight, grad_bias), _as_segments(grad_out, segments),
-        _as_segments(input, segments), statistics, grad_sum=None, weight=weight, bias=bias, seed=None,
-        dims=1, center=True, p=0.0, saved_is_output=False, segments=segments, relu=relu,
+        _as_segments(input, segments), statistics, grad_sum=None, grad_copy=None, weight=weight, bias=bias, seed=None,
+        dims=1, center=True, p=0.0, saved_is_output=False, unit_offset=False, segments=segments, relu=relu,
     )  # fmt: skip

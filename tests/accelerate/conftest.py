@@ -1,0 +1,1 @@
+from layer_support import quickly  # noqa: F401

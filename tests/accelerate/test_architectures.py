@@ -1,0 +1,113 @@
+"""Converted models of many architectures give the results of their unconverted twins, and little is left to torch."""
+
+import pytest
+import torch
+from architectures import ARCHITECTURES, loss_of, randomized, text
+from layer_support import counting_reads, kinds, twins
+from support import DEVICE, HALF, ROOT
+
+import torchweld
+
+for library in ("transformers", "timm", "torchvision"):
+    pytest.importorskip(library)
+
+pytestmark = [pytest.mark.usefixtures("quickly"), pytest.mark.filterwarnings("error:torchweld runs a layer")]
+QUICK = ("Llama", "Phi-3", "BERT", "OPT", "ViT (timm)", "MobileNetV3")
+# Their layers leave nothing to torch but products, convolutions and attention.
+WHOLE = (
+    "Llama", "Mistral", "Qwen2", "Qwen3", "Gemma 3", "Phi-2", "Phi-3", "GLM-4", "GPT-2", "GPT-NeoX", "OPT", "Falcon",
+    "StarCoder2", "OLMo 2", "Cohere", "Granite", "Nemotron", "BERT", "RoBERTa", "DistilBERT", "ModernBERT", "BART",
+    "Whisper", "CLIP", "ViT", "DINOv2", "ViT (timm)", "Darknet", "MobileNetV2",
+)  # fmt: skip
+
+
+def each(names, quick=QUICK):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
+
+
+def build(name, **changes):
+    return randomized(ARCHITECTURES[name][1](**changes)).to(DEVICE)
+
+
+def on_device(inputs):
+    return {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in inputs.items()}
+
+
+def gradients(model, inputs, autocast=False):
+    model.zero_grad()
+    torch.manual_seed(0)
+    with torch.autocast(DEVICE.type, HALF, enabled=autocast):
+        loss = loss_of(model, on_device(inputs))
+    loss.backward()
+    return {
+        "loss": loss.detach(),
+        **{name: param.grad for name, param in model.named_parameters() if param.grad is not None},
+    }
+
+
+def assert_same_gradients(models, inputs):
+    ours, expected = (gradients(model, inputs) for model in models)
+    assert ours.keys() == expected.keys()
+    # Some gradients, such as that of a key's bias, are zero but for rounding.
+    noise = 1e-6 * torch.stack([value.norm() for value in expected.values()]).norm()
+    for name, value in expected.items():
+        assert torch.dist(ours[name], value) <= 2e-4 * value.norm() + noise, name
+
+
+@pytest.mark.parametrize("name", each(ARCHITECTURES))
+def test_loss_and_gradients_equal_the_twins(name):
+    models = twins(build(name))
+    assert_same_gradients(models, ARCHITECTURES[name][2]())
+    torch.testing.assert_close(*(dict(model.named_buffers()) for model in models), rtol=1e-4, atol=1e-4)
+    report = torchweld.acceleration_report(models[0])
+    assert kinds(models[0])
+    layers = [path for path, kind in report.fused.items() if path.rpartition(".")[2].isdigit()]
+    if name in WHOLE:
+        assert not [path for path in (*report.left, *report.skipped) if path.startswith(tuple(layers))]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "name", each(["BERT", "Llama", "GPT-2", "T5 v1.1", "Gemma 3", "DeiT III", "ConvNeXt"], ["BERT"])
+)
+def test_in_16_bits_it_is_as_accurate_as_the_twin(name, autocast):
+    models, inputs = twins(build(name)), ARCHITECTURES[name][2]()
+    if name == "DeiT III" and not autocast:
+        pytest.skip("drop path draws other masks in 16 bits")
+    exact = gradients(models[1], inputs)
+    if not autocast:
+        models = [model.to(HALF) for model in models]
+        inputs = {key: value.to(HALF) if value.is_floating_point() else value for key, value in inputs.items()}
+    found = [gradients(model, inputs, autocast) for model in models]
+    errors = [sum((grads[key] - value).square().sum() for key, value in exact.items()).sqrt() for grads in found]
+    assert errors[0] <= 2 * errors[1]
+    assert [value.dtype for value in found[0].values()] == [value.dtype for value in found[1].values()]
+
+
+@pytest.mark.parametrize("name", each(["Llama", "Phi-3", "GPT-2", "BERT", "OPT", "T5"], ["Llama"]))
+def test_reading_stops_once_a_few_lengths_have_been_seen(name):
+    models = twins(build(name, **{"num_layers" if name == "T5" else "num_hidden_layers": 3}))
+    for length in (7, 9):
+        assert_same_gradients(models, text(length))
+    found = kinds(models[0])
+    with counting_reads() as reads:
+        for length in (5, 12, 16):
+            assert_same_gradients(models, text(length))
+    assert (reads, kinds(models[0])) == ([], found)
+
+
+def test_the_cache_is_filled_as_ever_and_does_not_cost_a_read_for_each_layer():
+    models, inputs = twins(build("Qwen2", num_hidden_layers=4, intermediate_size=40)), on_device(text())
+    with counting_reads() as reads:
+        caches = [model(**inputs).past_key_values for model in models]
+    assert reads.count(type(models[0].model.layers[0])) == 1
+    torch.testing.assert_close(*([(layer.keys, layer.values) for layer in cache.layers] for cache in caches))
+    more = inputs["input_ids"][:, :2]
+    torch.testing.assert_close(
+        *(m(more, past_key_values=cache).logits for m, cache in zip(models, caches, strict=True))
+    )
+
+
+def test_the_manual_lists_them_all():
+    rows = (ROOT / "docs" / "architectures.md").read_text().splitlines()
+    assert [row.split(" | ")[0].lstrip("| ") for row in rows if row.startswith("| ")][1:] == list(ARCHITECTURES)
