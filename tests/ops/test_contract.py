@@ -264,8 +264,9 @@ def test_compiles_to_one_graph_for_all_batch_sizes(case):
 @pytest.mark.kernels
 @pytest.mark.sampled(one_in=2)
 def test_operators_match_their_schemas_and_fakes(case):
+    inputs = small_inputs(case)  # An operator names a block layout by a key, so the layout must stay alive.
     with OperatorCalls() as seen:
-        evaluate(case.ours, small_inputs(case))
+        evaluate(case.ours, inputs)
     assert seen.calls
     for operator, arguments in seen.calls.items():
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
