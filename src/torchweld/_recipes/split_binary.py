@@ -33,7 +33,7 @@ class _Split:
         for chunk in spec["source_spec"][name]:
             if chunk["type"] != "split_binary" or len(chunk["files"]) != 1:
                 raise ValueError("each source must be of type split_binary, with one file")
-            row = np.dtype([(feature, self._features[feature]["dtype"]) for feature in chunk["features"]])
+            row = np.dtype([(feature, str(self._features[feature]["dtype"])) for feature in chunk["features"]])
             self._files.append(_File(folder / chunk["files"][0], row))
         self._paths = {feature: file.path for file in self._files for feature in file.row.names or ()}
         if missing := set(itertools.chain(*self._channels.values())) - self._paths.keys():
@@ -48,7 +48,7 @@ class _Split:
         if channel == "numerical":
             good, expected = np.isfinite(values), "finite"
         else:
-            bound = 2 if channel == "label" else self._features[feature]["cardinality"]
+            bound = 2 if channel == "label" else int(self._features[feature]["cardinality"])
             values = values.view(np.uint8) if values.dtype == bool else values
             good, expected = (values >= 0) & (values <= bound - 1), f"from 0 to {bound - 1}"
         if not good.all():
@@ -80,7 +80,9 @@ def _naming(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     except KeyError as error:
         raise InputError(f"{path} lacks the entry {error}") from None
-    except (yaml.YAMLError, TypeError, ValueError, AttributeError) as error:
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a feature spec: an entry is empty or of the wrong kind ({error})") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not a feature spec: {' '.join(str(error).split())}") from None
 
 
