@@ -13,7 +13,8 @@ import torch
 from support import DEVICE, assert_same, randn
 from torch.nn.utils import prune
 
-from torchweld import CapturedStep, nn, optim
+from torchweld import CapturedStep, accelerate, nn, optim
+from torchweld._accelerate.unit import unit_of
 from torchweld._capture.memory import HeldMemory, MemoryUse
 from torchweld._core.versions import under_dispatch_mode
 
@@ -292,6 +293,24 @@ def test_a_tensor_is_never_mistaken_for_one_of_equal_value(replays):
     assert [step(ones()).item() for _ in range(3)] == [2, 3, 4]
     _old, factors["gain"] = factors["gain"], factors["gain"].clone()
     assert (step(ones()).item(), factors["gain"].item()) == (5, 5)
+
+
+@pytest.mark.gpu
+def test_a_converted_transformer_stays_fused_in_the_graph(replays):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64, "num_hidden_layers": 1}
+    model = accelerate(transformers.BertModel(transformers.BertConfig(vocab_size=9, **sizes)).to(DEVICE))
+    step = CapturedStep(lambda ids: model(ids, torch.ones_like(ids)).pooler_output.sum().backward(), warmup=1)
+    for _ in range(3):
+        step(ones(2, 8).long())
+    assert len(replays) == 2
+    assert not isinstance(unit_of(model.encoder.layer[0]).outcome, str)
+
+
+def test_transformers_warms_up_on_the_path_that_a_capture_takes(replays):
+    is_tracing = pytest.importorskip("transformers.utils.import_utils").is_tracing
+    assert CapturedStep(lambda: is_tracing())()
+    assert not is_tracing()
 
 
 def test_a_copy_starts_with_no_graphs(replays):

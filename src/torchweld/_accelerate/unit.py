@@ -202,7 +202,9 @@ class Unit:
             _say_once(reason)
             raise Unreadable(reason)
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise Unreadable("it cannot be read while a CUDA graph is being captured")
+            reason = "it cannot be read while a CUDA graph is being captured"
+            _say_once(reason)
+            raise Unreadable(reason)
         result = reader.read(call)
         if result is MISSED and (result := reader.run(call)) is MISSED:
             raise ReadFailed("what Dynamo read does not hold for the same call again")

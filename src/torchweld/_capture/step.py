@@ -141,7 +141,8 @@ class CapturedStep:
         if warm_up is None and (mismatch or cause):
             self._count_change(shape, mismatch or cause)
         steps = watching.Steps()
-        with watching.detaching_leftovers(self._shared.walk(steps, constants).modules), steps.watching():
+        modules = self._shared.walk(steps, constants).modules
+        with watching.detaching_leftovers(modules), watching.rehearsing_capture(), steps.watching():
             result = self._run_eagerly(step_on, tensors)
         latest = WarmUp(self._shared, steps, constants, calls=1 + (0 if warm_up is None else warm_up.calls))
         shape.warm_ups = [latest, *shape.warm_ups][:_MOST_STATES]

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -62,6 +63,23 @@ def detaching_leftovers(modules: list[Module]) -> Iterator[None]:
     for owner, name, old in attributes:
         if isinstance(new := owner.get(name), Tensor) and new is not old and new.grad_fn is not None:
             owner[name] = new.detach()
+
+
+@contextlib.contextmanager
+def rehearsing_capture() -> Iterator[None]:
+    """Has transformers take the path that it takes under capture, where it builds masks that it would otherwise skip.
+
+    A warm-up on the other path would leave the layers to meet a new kind of input when nothing can be compiled for it.
+    """
+    utilities: Any = sys.modules.get("transformers.utils.import_utils")
+    if (original := getattr(utilities, "is_cuda_stream_capturing", None)) is None:
+        yield
+        return
+    utilities.is_cuda_stream_capturing = lambda: True
+    try:
+        yield
+    finally:
+        utilities.is_cuda_stream_capturing = original
 
 
 class Steps:
