@@ -47,7 +47,9 @@ def test_any_padding(window, padding, size, backend, poison):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("window", "padding"), [(3, 1), (3, 2), pytest.param(7, 3, marks=full)])
+@pytest.mark.parametrize(
+    ("window", "padding"), [(3, 1), pytest.param(3, 2, marks=full), pytest.param(7, 3, marks=full)]
+)
 def test_a_tall_image_is_cut_into_bands(window, padding, poison):
     assert_equals_torch(*operands(1, 3, 23, 8, window), padding)
 
@@ -102,7 +104,7 @@ def test_is_faster_only_for_forms_that_it_computes():
     assert not is_faster(input, weight, 1, 7, 1)
     assert not is_faster(input[0], weight, 1, 3, 1)
     assert not is_faster(input.double(), weight.double(), 1, 3, 1)
-    for shape in [(192, 1, 7, 7), (96, 2, 7, 7), (96, 1, 7, 1), (96, 1, 7)]:
+    for shape in [(192, 1, 7, 7), (96, 2, 7, 7), (96, 1, 7, 1), (96, 1, 7), (96, 1, 3, 3)]:
         assert not is_faster(input, randn(*shape), 1, 0, 1)
 
 

@@ -47,7 +47,8 @@ def is_faster(input: Tensor, weight: Tensor, stride: Pair, padding: Pair | str, 
     """
     if _pair(stride) != (1, 1) or _pair(dilation) != (1, 1) or _problem(input, weight, padding):
         return False
-    return input.dtype in KERNEL_DTYPES and weight.shape[-1] == 7
+    # On an H100, 7 x 7 is 2.5 to 3 times as fast in 16 bits, and 5 x 5 is 1.2 to 2 times. 3 x 3 is only level.
+    return input.dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES and weight.shape[-1] > 3 and len(weight) >= 32
 
 
 @overload

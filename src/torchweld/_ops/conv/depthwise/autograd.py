@@ -67,10 +67,9 @@ class DepthwiseConv(Function):
         if grad_out is not None:
             input, weight, taps = ctx.saved_tensors
             grad_out = grad_out.contiguous(memory_format=torch.channels_last)
+            padding: tuple[int, int] = ctx.padding
             if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
-                grad_weight, grad_bias = depthwise_backward_weight(
-                    grad_out, input, weight, *ctx.padding, ctx.bias_dtype
-                )
+                grad_weight, grad_bias = depthwise_backward_weight(grad_out, input, weight, *padding, ctx.bias_dtype)
             if ctx.needs_input_grad[0]:
-                grad_input = depthwise_backward_input(grad_out, taps, grad_passed, *ctx.padding, ctx.input_dtype)
+                grad_input = depthwise_backward_input(grad_out, taps, grad_passed, *padding, ctx.input_dtype)
         return grad_input, grad_weight, grad_bias, None, None, None, None

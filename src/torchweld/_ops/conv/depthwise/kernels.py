@@ -29,7 +29,6 @@ _STRIP = 7  # It divides the sizes that a 224 x 224 image passes through.
 _THREADS = 128
 _REGISTERS = {3: 64, 5: 128, 7: 168}  # For each thread, by window.
 _LEAST_BAND = 7
-_PF = 0
 
 
 @Kernel
@@ -59,7 +58,6 @@ def depthwise_kernel(
     PADDING: tl.constexpr,
     WINDOW: tl.constexpr,
     STRIP: tl.constexpr,
-    PF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes `band` rows of a strip. An input row goes into the `WINDOW` output rows in flight, and ends the oldest."""
@@ -93,14 +91,10 @@ def depthwise_kernel(
         if addend is not None:
             extra = load_row(addend + place, step, finished, inner, 0, STRIP)
             soon = index + WINDOW // 2
-            coming = tl.where((soon >= unfinished) & (soon < steps), writable, 0)
-            prefetch_row(addend + place + WINDOW // 2 * out_width * channels, step, coming)
-        if PF:
-            prefetch_row(
-                source + (PF * width + PADDING) * channels,
-                step,
-                tl.where(index + 1 + PF < reads, readable - PADDING, 0),
-            )
+            wanted = tl.where((soon >= unfinished) & (soon < steps), writable, 0)
+            prefetch_row(addend + place + WINDOW // 2 * out_width * channels, step, wanted)
+        coming = tl.where(index + 3 < reads, readable - PADDING, 0)
+        prefetch_row(source + (2 * width + PADDING) * channels, step, coming)  # Two rows past `ahead`.
         totals = correlate_each(shift(totals, fresh), row, window)
         store_row(out + place, step, finished, totals[0] if addend is None else add_rows(totals[0], widen(extra)))
         place += out_width * channels
@@ -128,7 +122,6 @@ def depthwise_backward_weight_kernel(
     PADDING: tl.constexpr,
     WINDOW: tl.constexpr,
     STRIP: tl.constexpr,
-    PF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Sums each tap's gradient, and the bias's, over `band` rows of every `slots`-th strip.
@@ -166,15 +159,6 @@ def depthwise_backward_weight_kernel(
             grad_source += out_width * channels
             ahead = load_row(source, step, tl.where(index + 1 < steps, readable, 0), inner, PADDING, SPAN)
             grad_ahead = load_row(grad_source, step, tl.where(index + 1 < grad_rows, has_grad, 0), inner, 0, STRIP)
-            if PF:
-                prefetch_row(
-                    source + (PF * width + PADDING) * channels,
-                    step,
-                    tl.where(index + 1 + PF < steps, readable - PADDING, 0),
-                )
-                prefetch_row(
-                    grad_source + PF * out_width * channels, step, tl.where(index + 1 + PF < grad_rows, has_grad, 0)
-                )
             bias_total += row_sum(grads[WINDOW - 1])
             totals = correlate_each(totals, row, grads)
 
@@ -223,7 +207,6 @@ def _tile(window: int) -> dict[str, int]:
     return {
         "WINDOW": window,
         "STRIP": _STRIP,
-        "PF": _PF,
         "BLOCK": _THREADS,
         "num_warps": _THREADS // 32,
         **register_limit(_REGISTERS[window]),

@@ -87,7 +87,7 @@ def load_window(pointer: tl.tensor, step: tl.tensor, WINDOW: tl.constexpr) -> tu
         pointer += step
     rows: tl.tuple = ()
     for down in tl.static_range(WINDOW):
-        row = ()
+        row: tl.tuple = ()
         for across in tl.static_range(WINDOW):
             row = (taps[down * WINDOW + across],) + row
         rows = rows + (row,)
