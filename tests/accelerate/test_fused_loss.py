@@ -244,14 +244,21 @@ def test_a_hook_that_changes_the_logits(place):
     assert_unfused(models, "`clamp`", **batch())
 
 
-def test_logits_that_a_hook_keeps_are_those_of_its_call():
-    models, kept = twins(), {}
-    for model in models:
-        model.lm_head.register_forward_hook(lambda layer, args, out: kept.update({layer: out}))
-    assert_unfused(models, "keeps the logits", **batch())
-    for model in models:
-        torch.nn.init.zeros_(model.lm_head.weight)
-    assert_close(*(logits.clone() for logits in kept.values()))
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_logits_that_are_kept_stay_those_of_their_call(by_hook):
+    kept, found = [], []
+    models = twins() if by_hook else with_loss(lambda x, y: kept.append(x) or plain(x, y))
+    for model in models if by_hook else ():
+        model.lm_head.register_forward_hook(lambda layer, args, out: kept.append(out))
+    assert_fused(models, **batch())
+    for model, logits in zip(models, kept, strict=True):
+        model.lm_head.weight.data.zero_()
+        found.append(plain(logits, batch()["labels"]))
+    assert_close(*found)
+    for model in models:  # A loss that is added after the call has its gradients too.
+        model.zero_grad()
+        (model(**batch()).loss + kept[-1].exp().mean()).backward()
+    assert_close(*(model.lm_head.weight.grad for model in models))
 
 
 def test_a_backward_hook_gets_its_gradient():

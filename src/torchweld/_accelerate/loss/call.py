@@ -42,9 +42,8 @@ class Call:
         self.traceable = library_code and traceable and head.is_library_code()
         self.outcome = Outcome(start_count(labels, library_code))
         self.stand_ins: StandIns | None = None
-        self.computes_kept = model.training
         self.saving = None if torch.compiler.is_compiling() else (saved_tensor_hooks(),)
-        self.row_layers = row_layers(model) if self.outcome.count is not None and model.training else []
+        self.row_layers = [] if self.outcome.count is None else row_layers(model)
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         watch(self.head.products + self.row_layers)
@@ -53,8 +52,9 @@ class Call:
             result = self._resolved(forward(*args, **kwargs))
         finally:
             _THREAD.call = outer
-        if self.stand_ins is not None and self.computes_kept:
-            _compute_those_kept(self.stand_ins)
+        self.outcome.is_over = True
+        if self.stand_ins is not None:
+            self.stand_ins.protect_those_kept()
         if not self.outcome.fused:
             self.outcome.give_up(_NO_CROSS_ENTROPY)
         return result
@@ -94,7 +94,6 @@ class Call:
             deferred.feeds = "logits"
             return Traced(deferred)
         if may_break:
-            self.computes_kept = False  # Dynamo itself keeps what it traces a frame with.
             return self._stand_in(layer, input, makes_logits)
         self.outcome.give_up("following its loss code or its hooks takes a graph break, which fullgraph=True forbids")
         return None
@@ -118,13 +117,9 @@ class Call:
             input = input.current("its logits go through another linear layer")
         deferred = alias(self.outcome, input.deferred if isinstance(input, StandIn) else input)
         deferred.feeds = "logits" if makes_logits else "rows"
-        # In eval mode the logits may be read after an optimizer's step.
-        deferred.copies_weights = makes_logits and not (self.training and self.head.keeps_weights())
+        deferred.copies_weights = makes_logits and not self.head.keeps_weights()
         self.stand_ins = self.stand_ins or StandIns()
         return self.stand_ins(deferred, (input,))
-
-
-_compute_those_kept = without_dynamo(StandIns.compute_those_kept)
 
 
 @constant_under_compile

@@ -18,12 +18,13 @@ class Outcome:
 
     Attributes:
         reason: Why the logits were computed after all.
+        is_over: The call has returned.
         before_backward: FSDP2's hooks on the logits. They gather weights, so they go on whatever takes their place.
     """
 
     def __init__(self, count: LabelCount | None) -> None:
         self.count = count
-        self.fused = False
+        self.fused = self.is_over = False
         self.reason: str | None = None
         self.changed_in_place = False
         self.before_backward: list[Callable[[Tensor], Any]] = []
@@ -45,7 +46,7 @@ class Deferred:
     Attributes:
         logits: The same values as a formula, if they are logits. If not, the function works on each row by itself.
         feeds: For a linear layer's input, whether that layer makes the "logits" or only "rows" on the way to them.
-        copies_weights: For such an input, whether the layer's weights may change before the product is taken.
+        copies_weights: Whether it holds copies of its weights. For such an input, whether the product must take some.
         value: The result, once it is computed.
     """
 
@@ -114,6 +115,18 @@ class Deferred:
         for operand in self.operands:
             if isinstance(operand, Deferred):
                 operand.check_unchanged()
+
+    def copy_weights(self) -> None:
+        """Makes it safe to compute at any later time."""
+        if self.value is not None:
+            return
+        if not self.copies_weights:
+            self.check_unchanged()
+            self.operands = tuple(each.clone() if isinstance(each, Tensor) else each for each in self.operands)
+            self.copies_weights, self._versions = True, []
+        for operand in self.operands:
+            if isinstance(operand, Deferred):
+                operand.copy_weights()
 
     def at(self, rows: Tensor | None, done: dict[int, Tensor]) -> Tensor:
         """Computes these rows alone, or all of them, as a matrix. Not for logits."""

@@ -38,7 +38,7 @@ def follow(name: str, function: _Function, args: Sequence[Any], kwargs: dict[str
     if first.logits is None:
         return _row_by_row(name, function, args, kwargs)
     if name == "cross_entropy":
-        return _cross_entropy(*args, **kwargs)
+        return None if first.outcome.is_over else _cross_entropy(*args, **kwargs)
     result = _of_logits(name, function, first, first.logits, args[1:], kwargs)
     if result is None:
         return None
@@ -74,7 +74,9 @@ def _layer_input(name: str, function: _Function, args: Sequence[Any], kwargs: di
         biases = () if bias is None else ((bias, 1.0),)
         logits = Logits(((hidden, weight, 1.0),), biases, dtype, autocast_state(input.device), None, None)
     shape = (*input.shape[:-1], weight.shape[0])
-    return Deferred(input.outcome, function, (hidden, weight, bias), {}, shape, dtype, input.device, logits)
+    result = Deferred(input.outcome, function, (hidden, weight, bias), {}, shape, dtype, input.device, logits)
+    result.copies_weights = input.copies_weights
+    return result
 
 
 def _row_by_row(name: str, function: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Deferred | None:

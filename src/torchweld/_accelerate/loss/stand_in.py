@@ -93,11 +93,12 @@ class StandIns:
         self._made.append(weakref.ref(stand_in))
         return stand_in
 
-    def compute_those_kept(self) -> None:
-        """What outlives the call must not wait until the weights have changed."""
+    @without_dynamo
+    def protect_those_kept(self) -> None:
+        """What outlives the call may be read after a step. It is not computed now, since only garbage may hold it."""
         for reference in self._made:
             if (stand_in := reference()) is not None:
-                stand_in.computed("the model or a hook keeps the logits")
+                stand_in.deferred.copy_weights()
 
 
 class _Link(torch.autograd.Function):
