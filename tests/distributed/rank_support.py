@@ -4,17 +4,17 @@ import atexit
 import contextlib
 import datetime
 import functools
+import importlib.util
 import inspect
 import multiprocessing.connection
 import os
 import tempfile
 import traceback
 
-import conftest
 import pytest
 import torch
 import torch.distributed as dist
-from support import DEVICE
+from support import DEVICE, ROOT
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -28,12 +28,19 @@ _CONTEXT = multiprocessing.get_context("spawn" if DEVICE.type == "cuda" else "fo
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint.state_dict", "hypothesis", "pytest"])
 
 
+def _configure():
+    """As the suite does. Folders have their own `conftest`, so the name alone may find another."""
+    spec = importlib.util.spec_from_file_location("suite_conftest", ROOT / "tests/conftest.py")
+    spec.loader.exec_module(conftest := importlib.util.module_from_spec(spec))
+    conftest.pytest_configure()
+
+
 def _serve(rank, ranks, backend, folder, pipe):
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/cold cache shared by the ranks"
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     timeout = datetime.timedelta(seconds=300)
     dist.init_process_group(backend, f"file://{folder}/rendezvous", timeout, ranks, rank)
-    conftest.pytest_configure()
+    _configure()
     groups = {size: dist.new_group(members, timeout) for size, members in GROUPS.items() if size < ranks}
     with contextlib.suppress(EOFError):
         while True:
