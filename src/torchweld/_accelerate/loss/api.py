@@ -145,8 +145,9 @@ def _attach(model: Any) -> None:
     hooked = getattr(vars(model).get("_old_forward"), "__func__", None) is type(model).forward
     if "forward" in vars(model) and not hooked:
         model.forward = functools.update_wrapper(functools.partial(_around, model, model.forward), model.forward)
-        if "_original_forward" in vars(model):  # Hugging Face Accelerate unwraps until it meets this one.
-            model.forward.__wrapped__ = model._original_forward
+        if "_original_forward" in vars(model):  # Hugging Face Accelerate unwraps to a function, and binds that.
+            model.forward.__signature__ = inspect.signature(model.forward)
+            model.forward.__wrapped__ = getattr(model._original_forward, "__func__", model._original_forward)
         else:
             getattr(model, _STATE).library_code = False
     head = Head(model, model.get_output_embeddings())
