@@ -31,7 +31,9 @@ def script(module, inputs):
 
 
 def _any_size(inputs):
-    return tuple(dict.fromkeys(range(input.dim()), torch.export.Dim.AUTO) for input in inputs)
+    """All but the axes that `check_recording` found to be fixed."""
+    axes = (getattr(input, "changing_axes", range(input.dim())) for input in inputs)
+    return tuple(dict.fromkeys(changing, torch.export.Dim.AUTO) for changing in axes)
 
 
 def export(module, inputs, strict=False):
@@ -92,8 +94,10 @@ def outputs(result):
 
 def check_recording(recorder, module, inputs_of):
     """Records at one batch size and runs at another. Returns the graph."""
-    recorded, graph = recorder(module, inputs_of(3))
-    inputs = inputs_of(5)
+    examples, inputs = inputs_of(3), inputs_of(5)
+    for example, input in zip(examples, inputs, strict=True):
+        example.changing_axes = [axis for axis in range(input.dim()) if example.size(axis) != input.size(axis)]
+    recorded, graph = recorder(module, examples)
     torch.testing.assert_close(outputs(recorded(*inputs)), outputs(module(*inputs)), rtol=2e-4, atol=2e-4)
     assert "torchweld::" not in graph and "ops.torchweld" not in graph
     return graph

@@ -10,6 +10,7 @@ from support import DEVICE, OperatorCalls, maker, randn
 
 from torchweld import functional, nn
 from torchweld._bench.cases import CASES
+from torchweld._core.activations import ACTIVATIONS, leaky_relu
 from torchweld._core.case import as_tuple
 from torchweld.compat import deepspeed
 
@@ -153,6 +154,11 @@ def pairs():
 @pytest.mark.parametrize(("name", "recorder"), pairs())
 def test_modules(name, recorder):
     check_recording(recorder, *built(name))
+
+
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, leaky_relu(0.2)])
+def test_every_activation_is_recorded(activation):
+    check_recording(fx, nn.BiasActivation(8, activation, DEVICE), floats((8,)))
 
 
 def test_every_module_is_recorded():

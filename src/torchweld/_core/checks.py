@@ -90,10 +90,9 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def require(condition: Tensor, message: str, error: type[Exception] = ValueError) -> None:
     """On the GPU, reading the condition would sync, so it becomes a device assert."""
-    if is_tracing_for_onnx():  # ONNX has no assert.
-        return
     if not condition.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(condition.all(), message)
+        if not is_tracing_for_onnx():  # ONNX has no assert.
+            torch._assert_async(condition.all(), message)
     elif not condition.all():
         raise error(message)
 

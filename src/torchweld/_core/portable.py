@@ -52,8 +52,8 @@ def _never() -> bool:
 @scripted_as(_never)
 @constant_under_compile
 def is_tracing_for_onnx() -> bool:
-    """Whether the older ONNX exporter is watching, which knows fewer ops."""
-    return is_jit_tracing() and torch.onnx.is_in_onnx_export()
+    """Whether either ONNX exporter is watching. They know fewer ops than torch has."""
+    return is_recording() and torch.onnx.is_in_onnx_export()
 
 
 def _record(form: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -189,11 +189,18 @@ def move_axis(tensor: Tensor, source: int, destination: int) -> Tensor:
     return tensor.movedim(source % tensor.dim(), destination % tensor.dim())
 
 
+def halves(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the last axis. The newer ONNX exporter of torch 2.11 fails on `chunk` of a size that may change."""
+    half = tensor.size(-1) // 2
+    return tensor[..., :half], tensor[..., half:]
+
+
 def dropped(input: Tensor, p: float, training: bool = True) -> Tensor:
     return F.dropout(input, p) if training and p > 0 else input
 
 
 def activate(input: Tensor, activation: str) -> Tensor:
+    """`ACTIVATIONS[activation](input)`, since TorchScript has no table of functions."""
     if activation == "gelu":
         return F.gelu(input)
     if activation == "gelu_tanh":
@@ -204,8 +211,20 @@ def activate(input: Tensor, activation: str) -> Tensor:
         return F.silu(input)
     if activation == "sigmoid":
         return torch.sigmoid(input)
+    if activation == "squared_relu":
+        return F.relu(input).pow(2)
+    if activation == "quick_gelu":
+        return input * torch.sigmoid(1.702 * input)
+    if activation == "relu6":
+        return F.relu6(input)
+    if activation == "hardswish":
+        return F.hardswish(input)
+    if activation == "leaky_relu":
+        return F.leaky_relu(input)
+    if activation.startswith("leaky_relu:"):
+        return F.leaky_relu(input, float(activation.split(":")[1]))
     if activation != "identity":
-        raise ValueError("activation must be one of identity, gelu, gelu_tanh, relu, silu, sigmoid, got " + activation)
+        raise ValueError("activation must be one that bias_activation takes, got " + activation)
     return input
 
 

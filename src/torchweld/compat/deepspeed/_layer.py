@@ -4,7 +4,6 @@ import copy
 import itertools
 import math
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +16,14 @@ from torchweld._transformer.layer import Masks, run_layer
 _LAYER_IDS = itertools.count()
 _WEIGHTS = ("attn_qkvw", "attn_ow", "attn_nw", "inter_w", "output_w", "norm_w")
 _BIASES = ("attn_qkvb", "attn_ob", "attn_nb", "inter_b", "output_b", "norm_b")
+
+
+class _Part:
+    """A `SimpleNamespace`, which Dynamo cannot make."""
+
+    def __init__(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            setattr(self, name, value)
 
 
 def _check(config: Any) -> None:
@@ -97,7 +104,7 @@ class DeepSpeedTransformerLayer(torch.nn.Module):
                 )
 
     def _as_torch_layer(self) -> Any:
-        config, part = self.config, SimpleNamespace
+        config, part = self.config, _Part
         width, eps = config.hidden_size, getattr(config, "layer_norm_eps", 1e-12)
         norms = [
             part(normalized_shape=(width,), weight=weight, bias=bias, eps=eps)

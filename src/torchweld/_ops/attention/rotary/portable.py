@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchweld._core.portable import recordable, sequence_of_tokens
+from torchweld._core.portable import halves, recordable, sequence_of_tokens
 from torchweld._core.precision import upcast
 from torchweld._ops.attention.rotary import reference
 
@@ -17,8 +17,8 @@ def tables(positions: Tensor, dim: int, base: float, interleaved: bool) -> tuple
 
 def image_table(by_row: Tensor, by_column: Tensor, height: int, width: int) -> Tensor:
     """`[height, width, 1, 2, size / 2]`."""
-    halves = [by_row[:height, None].expand(-1, width, -1), by_column[None, :width].expand(height, -1, -1)]
-    return torch.stack(halves, 2).unsqueeze(2)
+    parts = [by_row[:height, None].expand(-1, width, -1), by_column[None, :width].expand(height, -1, -1)]
+    return torch.stack(parts, 2).unsqueeze(2)
 
 
 def _by_token(table: Tensor, positions: Tensor, dims: int) -> Tensor:
@@ -43,9 +43,9 @@ def rotary(
 def rotary_2d(
     input: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor, interleaved: bool = False
 ) -> Tensor:
-    halves, height, width = torch.stack(input.chunk(2, 4), 4), input.size(1), input.size(2)
+    parts, height, width = torch.stack(halves(input), 4), input.size(1), input.size(2)
     cos, sin = image_table(cos_h, cos_w, height, width), image_table(sin_h, sin_w, height, width)
-    return reference.rotary(halves, cos, sin, interleaved).flatten(4)
+    return reference.rotary(parts, cos, sin, interleaved).flatten(4)
 
 
 @recordable

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchweld._core.portable import halves
 from torchweld._core.precision import upcast
 
 
@@ -24,7 +25,7 @@ def quarter_turn(values: Tensor, interleaved: bool) -> Tensor:
     """Each pair `(a, b)` as `(-b, a)`."""
     if interleaved:
         return torch.stack([-values[..., 1::2], values[..., ::2]], -1).flatten(-2)
-    first, second = values.chunk(2, -1)
+    first, second = halves(values)
     return torch.cat([-second, first], -1)
 
 

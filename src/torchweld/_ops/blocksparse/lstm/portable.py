@@ -17,10 +17,12 @@ def _with_forget_bias(weights: list[Tensor], has_bias: bool, forget_bias: float)
     """Each direction's two weights and two biases."""
     full: list[Tensor] = []
     for first in range(0, len(weights), 4 if has_bias else 2):
-        zeros = torch.zeros_like(weights[first + 1][0])
-        shift = torch.cat([zeros, zeros + forget_bias, zeros, zeros])
-        biases = [weights[first + 2] + shift, weights[first + 3]] if has_bias else [shift, shift * 0]
-        full.extend(weights[first : first + 2] + biases)
+        zeros = torch.zeros_like(weights[first][:, 0])
+        bias, other = (weights[first + 2], weights[first + 3]) if has_bias else (zeros, zeros)
+        # A tensor of shifts would be a constant, which the older ONNX exporter leaves on the CPU.
+        gates = bias.reshape(4, -1)
+        shifted = torch.cat([gates[0], gates[1] + forget_bias, gates[2], gates[3]])
+        full.extend([weights[first], weights[first + 1], shifted, other])
     return full
 
 

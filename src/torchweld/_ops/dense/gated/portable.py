@@ -3,19 +3,14 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
-    if up is not None:
-        return gate, up
-    halves = gate.chunk(2, -1)
-    return halves[0], halves[1]
+from torchweld._core.portable import halves
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    first, second = _halves(gate, up)
+    first, second = halves(gate) if up is None else (gate, up)
     return F.silu(first) * second
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, approximate: str = "none") -> Tensor:
-    first, second = _halves(gate, up)
+    first, second = halves(gate) if up is None else (gate, up)
     return F.gelu(first, approximate=approximate) * second

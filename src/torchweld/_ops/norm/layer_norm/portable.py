@@ -61,7 +61,7 @@ def rms_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     values, sizes = norm_input(input, weight, bias, out_dtype), as_sizes(normalized_shape)
-    if is_tracing_for_onnx():  # That exporter has no rule for `rms_norm`.
+    if is_tracing_for_onnx():  # Neither exporter has a rule for `rms_norm` on a GPU.
         values = upcast(values)
         default = 2.0**-52 if values.dtype == torch.float64 else 2.0**-23
         squares = (values * values).mean([-1 - axis for axis in range(len(sizes))], keepdim=True)
