@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import randomized
-from layer_support import assert_agree, kinds, layer, left, twins
+from layer_support import assert_agree, kinds, layer, left, results, twins
 from support import DEVICE, HALF, channels_last, randn
 from torch import nn
 
@@ -62,8 +62,11 @@ def test_blocks_agree_and_leave_nothing_to_torch(build, mode):
 
 def test_a_residuals_gradient_joins_that_of_a_1_x_1_convolution():
     block = randomized(resnet.Bottleneck(8, 2))
-    models = twins(nn.Sequential(nn.Conv2d(8, 8, 1), block).to(DEVICE, memory_format=torch.channels_last))
-    assert_agree(models, channels_last(randn(3, 8, 4, 4)), autocast=True)
+    models = twins(block.to(DEVICE, memory_format=torch.channels_last))
+    input = channels_last(randn(8, 8, 6, 6, dtype=HALF))
+    exact = results(models[1], input.float())["inputs"][0]
+    ours, plain = (torch.dist(results(model, input, autocast=True)["inputs"][0], exact) for model in models)
+    assert ours <= 2 * plain
     assert all(param.grad.stride() == param.stride() for param in models[0].parameters())
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch.nn import Module
 
 from torchweld._accelerate import loss, unit
+from torchweld._accelerate.options import Options
 from torchweld._accelerate.selection import check_model, modules_to_convert
 
 _Model = TypeVar("_Model", bound=Module)
@@ -22,9 +23,12 @@ def accelerate(model: _Model, *, fuse_loss: bool = False) -> _Model:
             The output's `logits` is then None.
     """
     check_model(model)
+    options = Options()
     for module in modules_to_convert(model):
-        if unit.unit_of(module) is None:
-            unit.convert(module)
+        if (old := unit.unit_of(module)) is None:
+            unit.convert(module, options)
+        elif old.options | options != old.options:
+            unit.convert(module, old.options | options)
     if fuse_loss:
         loss.attach(model)
     return model

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import are_plain, rewrite
 from torchweld._core.backend import use_kernels
 
@@ -16,7 +17,7 @@ def compile_graph(
     """`mode` and `options` are Inductor's."""
     floats = [input for input in inputs if isinstance(input, Tensor) and input.is_floating_point() and input.dim()]
     if floats and are_plain(inputs) and all(map(use_kernels, floats)):
-        rewrite(module)
+        rewrite(module, Options())
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     # Our ops ask this flag whether they are being traced, and older versions of torch set it only for Dynamo.
     was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True

@@ -13,6 +13,7 @@ from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
 from torchweld._accelerate.graph.prepare import MODE_CHANGES, has_no_value, prepare
 from torchweld._accelerate.graph.shapes import fake
+from torchweld._accelerate.options import Options
 from torchweld._accelerate.patterns import PATTERNS
 
 _NOT_LEFT = ops.VIEWS | ops.PRODUCTS | ops.CONVOLUTIONS | {"contiguous", "empty", "sdpa", "embedding"}
@@ -23,11 +24,11 @@ class Unreadable(Exception):
     """The layer has to run as it is written. The message says why."""
 
 
-def rewrite(module: GraphModule) -> LayerGraph:
+def rewrite(module: GraphModule, options: Options) -> LayerGraph:
     """Applies the patterns to Dynamo's graph, in place."""
     # Patterns try formulas on small CPU tensors of their own.
     with torch.no_grad(), torch._C.DisableTorchFunction():
-        graph = prepare(module.graph)
+        graph = prepare(module.graph, options)
         for pattern in PATTERNS:
             pattern(graph)
     module.graph.lint()
@@ -64,18 +65,20 @@ class Program:
     """Attributes:
     fused: For each module's path within the layer, the kinds of block that were fused there.
     left: For each such path, the operations that stayed torch's, besides products, convolutions and attention.
+    declined: For each such path, what an option asked for and does not get there, and why.
     draws_masks: Whether it has dropout of ours, whose masks are not torch's.
     """
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         _check_is_followable(module, inputs)
         self._changes_modes = any(map(has_no_value, module.graph.nodes))
-        graph = rewrite(module)
+        graph = rewrite(module, options)
         self.fused = {path: ", ".join(kinds) for path, kinds in graph.fused.items()}
         left: dict[str, dict[str, None]] = collections.defaultdict(dict)
         for node in filter(_is_left, module.graph.nodes):
             left[module_of(node)][ops.op_of(node) or getattr(node.target, "__name__", str(node.target))] = None
         self.left = {path: ", ".join(names) for path, names in left.items()}
+        self.declined = graph.declined
         self.draws_masks = any(step.kwargs.get("p") for step in graph.steps())
         self._module = module
 

@@ -21,6 +21,7 @@ from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
 from torchweld._accelerate.hooks import hiding_passive_hooks
+from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import Program, Unreadable
 
 MISSED: Any = object()
@@ -85,8 +86,7 @@ def _forward(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return module.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
 
 
-def _backend(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    program = Program(module, inputs)
+def _runner(program: Program) -> Callable[..., Any]:
 
     def run(*inputs: Any) -> Any:
         if (call := _CURRENT.call) is None:
@@ -127,7 +127,8 @@ class Reader:
         failures: Why earlier reads failed, so that like layers need not try.
     """
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, options: Options) -> None:
+        self._backend = lambda graph, inputs: _runner(Program(graph, inputs, options))
         name = f"read_{type(module).__name__}_{next(_NUMBERS)}"
         self._function = types.FunctionType(_forward.__code__.replace(co_name=name, co_qualname=name), globals())
         self._classes = [vars(kind) for kind in _classes_in(module)]
@@ -135,11 +136,11 @@ class Reader:
         self.failures: dict[Any, str] = {}
 
     @staticmethod
-    def of(module: Module) -> "Reader":
+    def of(module: Module, options: Options) -> "Reader":
         parts = [(type(part), *(param.shape for param in part.parameters(False))) for part in module.modules()]
-        reader = _READERS.get(key := tuple(parts))
+        reader = _READERS.get(key := (options, *parts))
         if reader is None or not reader.is_current():
-            reader = _READERS[key] = Reader(module)
+            reader = _READERS[key] = Reader(module, options)
         return reader
 
     def is_current(self) -> bool:
@@ -186,7 +187,7 @@ class Reader:
                 warnings.catch_warnings(),
             ):
                 warnings.simplefilter("ignore")
-                result = torch.compile(self._function, backend=_backend, fullgraph=True)(
+                result = torch.compile(self._function, backend=self._backend, fullgraph=True)(
                     call.module, call.args, call.kwargs
                 )
         except _HasBeenRead:

@@ -92,6 +92,7 @@ def _describe_program(report: AccelerationReport, name: str, program: Program) -
         report.fused.update({_joined(name, path): kind for path, kind in ({"": LAYER} | program.fused).items()})
     else:
         report.skipped[name] = "no pattern covers it"
+    report.skipped.update({_joined(name, path): reason for path, reason in program.declined.items()})
     for path, names in program.left.items():
         if (whole := _joined(name, path)) in report.fused:
             report.left[whole] = names

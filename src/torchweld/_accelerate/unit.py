@@ -16,6 +16,7 @@ from torch._C._dynamo import eval_frame
 from torch.nn import Module
 
 from torchweld._accelerate import hooks, kv_cache
+from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import Program, Unreadable
 from torchweld._accelerate.reader import MISSED, Call, Reader, ReadFailed
 from torchweld._accelerate.routes import Routes, is_recomputing
@@ -38,9 +39,9 @@ def is_compiled_by_user(module: Module) -> bool:
     return "_orig_mod" in module._modules or (vars(module).get(_CALL) is not None and unit_of(module) is None)
 
 
-def convert(module: Module) -> "Unit":
+def convert(module: Module, options: Options) -> "Unit":
     """Pickles name this function, to convert the module again as it is loaded."""
-    unit = Unit(module)
+    unit = Unit(module, options)
     vars(module).update({_UNIT: unit, _CALL: unit, _REPLICATE: unit.replicate})
     vars(module)[_UNSCRIPTED] = [*getattr(type(module), _UNSCRIPTED, ()), _UNIT, _CALL, _REPLICATE, _UNSCRIPTED]
     return unit
@@ -71,8 +72,8 @@ class Unit:
     outcome: The program that the last call ran, or why it ran as written; None before the first call.
     """
 
-    def __init__(self, module: Module) -> None:
-        self._module = weakref.ref(module)
+    def __init__(self, module: Module, options: Options) -> None:
+        self._module, self.options = weakref.ref(module), options
         self._reader: Reader | None = None
         self._routes = Routes()
         self._programs: set[Program] = set()
@@ -82,7 +83,7 @@ class Unit:
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self._module()
-        return (type(None), ()) if module is None else (convert, (module,))
+        return (type(None), ()) if module is None else (convert, (module, self.options))
 
     def replicate(self) -> Module:
         """DataParallel's copies share the module's attributes, so they would call the module itself."""
@@ -190,7 +191,7 @@ class Unit:
 
     def _read_and_run(self, call: Call, recomputing: bool) -> Any:
         module, known = call.module, self._reader
-        reader = self._reader = Reader.of(module)
+        reader = self._reader = Reader.of(module, self.options)
         if reader is not known and (result := reader.run(call)) is not MISSED:
             return result
         if reason := reader.failures.get((_signature(module, call.args, call.kwargs), _fingerprint(module))):

@@ -20,6 +20,7 @@ from torch.fx import Graph, Node
 
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.shapes import fake, formula_of, inverse, static
+from torchweld._accelerate.options import Options
 
 # Only these are removed when nothing uses them. Any other node may have an effect, or draw random numbers.
 _PURE = ops.VIEWS | ops.CASTS | ops.PRODUCTS | {
@@ -47,12 +48,15 @@ def module_path(node: Node) -> list[str]:
 
 
 class LayerGraph:
-    """Attributes:
-    fused: For each module's path within the layer, the kinds of block that patterns found there.
+    """
+    Attributes:
+        fused: For each module's path within the layer, the kinds of block that patterns found there.
+        declined: For each such path, what an option asked for and does not get there, and why.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.fx = graph
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.fx, self.options = graph, options
+        self.declined: dict[str, str] = {}
         self.fused: dict[str, list[str]] = collections.defaultdict(list)
         sizes = [node for node in graph.find_nodes(op="placeholder") if isinstance(fake(node), torch.SymInt)]
         self._sizes = {formula_of(fake(node)): node for node in sizes}

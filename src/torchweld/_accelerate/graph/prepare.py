@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, module_path
 from torchweld._accelerate.graph.shapes import fake, is_dense
+from torchweld._accelerate.options import Options
 
 MODE_CHANGES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 # Dynamo keeps one example for each tensor, so after these it is wrong for the earlier nodes.
@@ -24,8 +25,8 @@ _FACTORIES = {"new_empty": torch.empty, "new_zeros": torch.zeros, "new_ones": to
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
-def prepare(graph: Graph) -> LayerGraph:
-    layer, region = LayerGraph(graph), 0
+def prepare(graph: Graph, options: Options) -> LayerGraph:
+    layer, region = LayerGraph(graph, options), 0
     for node in graph.nodes:
         region += has_no_value(node)
         node.meta.update(region=region, module=module_path(node))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._accelerate.steps.elementwise import widened
+from torchweld._accelerate.steps.marks import token_wise
 from torchweld._core.backend import use_kernels
 from torchweld._core.precision import cast
 from torchweld._ops.attention.rotary import reference
@@ -18,6 +19,7 @@ from torchweld._ops.attention.varlen.batched import attend_if_faster
 from torchweld._transformer.attention import attend
 
 
+@token_wise("input", "cos", "sin")
 def rotary(input: Tensor, cos: Tensor, sin: Tensor, pairing: Any, out_dtype: torch.dtype) -> Tensor:
     pairing = Pairing(*pairing)
     if use_kernels(input):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchweld._accelerate.steps.layout import laid_out_as
+from torchweld._accelerate.steps.marks import token_wise
 from torchweld._core.backend import use_kernels
 from torchweld._core.precision import cast
 from torchweld._core.random import draw_seed
@@ -19,6 +20,7 @@ def widened(input: Tensor, out_dtype: torch.dtype) -> Tensor:
     return input if input.dtype == out_dtype else cast(input, torch.promote_types(input.dtype, out_dtype))
 
 
+@token_wise("input")
 def activate(
     input: Tensor, activation: str, out_dtype: torch.dtype, bias: Tensor | None = None, p: float = 0.0
 ) -> Tensor:
@@ -28,6 +30,7 @@ def activate(
     return laid_out_as(input, cast(run(widened(input, out_dtype), bias, None, seed, activation, p), out_dtype))
 
 
+@token_wise("input", "up")
 def gate(input: Tensor, up: Tensor | None, activation: str, out_dtype: torch.dtype, p: float = 0.0) -> Tensor:
     """`dropout(activation(input) * up)`. With no `up`, it is the input's second half."""
     seed = draw_seed(input.device) if p else None
@@ -36,6 +39,7 @@ def gate(input: Tensor, up: Tensor | None, activation: str, out_dtype: torch.dty
     return cast(run(wide, cast(up, wide.dtype), seed, activation, p), out_dtype)
 
 
+@token_wise("input", "residual")
 def add_residual(
     input: Tensor,
     residual: Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._accelerate.steps.marks import token_wise
 from torchweld._core.backend import use_kernels
 from torchweld._core.precision import cast
 from torchweld._core.products import linear_product
@@ -34,6 +35,7 @@ def cast_weights(groups: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> list
     return results
 
 
+@token_wise("input")
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -49,6 +51,7 @@ def linear(
     return Projections.apply(input, Plan(dtype, (weight.shape[0],), operands, relu), weight, bias)[0]
 
 
+@token_wise("input")
 def project(
     input: Tensor,
     weights: Sequence[Tensor],
@@ -70,6 +73,7 @@ def project(
     return *(results if len(results) == len(widths) else results[0].split(list(widths), -1)), input
 
 
+@token_wise("input", "up")
 def gated_linear(
     input: Tensor,
     up: Tensor | None,

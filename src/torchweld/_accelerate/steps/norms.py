@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchweld._accelerate.steps.layout import laid_out_as
+from torchweld._accelerate.steps.marks import token_wise
 from torchweld._core.backend import use_kernels
 from torchweld._core.precision import upcast
 from torchweld._core.random import draw_seed
@@ -14,6 +15,7 @@ from torchweld._ops.norm.layer_norm import reference
 from torchweld._ops.norm.layer_norm.autograd import Form, Norm
 
 
+@token_wise("input", "residual")
 def norm(
     input: Tensor,
     dims: int,
