@@ -1,0 +1,1 @@
+"""Attention over packed rows, where each query sees a range of keys."""
