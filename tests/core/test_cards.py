@@ -21,7 +21,9 @@ from torchweld._recipes import bert
 from torchweld._recipes.recipe import Options
 
 T4, AMD, P100 = KNOWN_CARDS[75], Card("MI300X", 94, 65536, 304, is_rocm=True), Card("P100", 60, 49152, 56)
-MULTIPLYING = [name for name in CASES if name.startswith(("block_sparse", "dot_", "varlen")) or name == "lstm"]
+MULTIPLYING = [name for name in CASES if name.startswith(("block_sparse", "dot_", "varlen", "ranged", "lora"))] + [
+    "lstm"
+]
 GPU = torch.device("cuda")
 
 

@@ -35,6 +35,8 @@ LEFT_OUT = [
     "lstm",
     # The oracle cannot draw only the last of their random numbers. Their forms with none are here.
     "concrete_gate",
+    "lora-siblings-dropout",
+    "ranged_attention-dropout",
     "varlen_attention-causal-dropout",
 ]
 
@@ -84,7 +86,7 @@ class Problem:
         batched = {
             name: value
             for name, value in small.items()
-            if isinstance(value, torch.Tensor) and value.shape != larger[name].shape
+            if isinstance(value, torch.Tensor) and value.shape != larger[name].shape and name != "ranges"
         }
         self.repeats = ELEMENTS // max(value.numel() for value in batched.values()) + 1
         self.large = dict(zip(batched, map(Repeater(self.repeats), batched.values()), strict=True))
@@ -97,6 +99,9 @@ class Problem:
         if "cu_seqlens" in inputs:
             bounds = self.inputs["cu_seqlens"]
             inputs["cu_seqlens"] = torch.cat([repeated_starts(bounds[:-1], bounds[-1], repeats), bounds[-1:] * repeats])
+        if "ranges" in inputs:
+            ranges = self.inputs["ranges"]
+            inputs["ranges"] = torch.stack([repeated_starts(row, len(row), repeats) for row in ranges])
         if self.new_layout:
             inputs["layout"] = BlockLayout(self.inputs["layout"].mask.repeat(repeats, 1))
         return inputs, [part.get(index, grad) for index, grad in self.upstream.items()]

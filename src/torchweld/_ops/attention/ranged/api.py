@@ -1,15 +1,23 @@
 """Ranged attention: checks and function."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._core.backend import use_kernels
+from torchweld._core.backend import use_dot_kernels, use_kernels
 from torchweld._core.checks import check_float, check_placed, check_probability
+from torchweld._core.library import distinct
 from torchweld._core.portable import recorded_as
 from torchweld._core.random import draw_seed
 from torchweld._ops.attention.ranged import portable, reference
+from torchweld._ops.attention.ranged.autograd import RangedAttention
 from torchweld._ops.attention.varlen.heads import checked_heads, positive_scale
+
+
+def _widened(heads: Tensor, size: int) -> Tensor:
+    return heads if heads.shape[2] == size else F.pad(heads, (0, size - heads.shape[2]))
 
 
 @recorded_as(portable.ranged_attention)
@@ -44,11 +52,8 @@ def ranged_attention(
     check_float("key", key)
     check_float("value", value)
     if key.dim() == value.dim() == query.dim() == 3 and query.shape[2] == key.shape[2] != value.shape[2]:
-        size = max(key.shape[2], value.shape[2])
-        padded = [
-            F.pad(part, (0, size - part.shape[2])) if part.shape[2] < size else part for part in (query, key, value)
-        ]
-        out = ranged_attention(*padded, ranges, scale=scale, dropout_p=dropout_p, softcap=softcap)  # type: ignore[call-arg]
+        query, key, padded = (_widened(part, max(key.shape[2], value.shape[2])) for part in (query, key, value))
+        out = ranged_attention(query, key, padded, ranges, scale=scale, dropout_p=dropout_p, softcap=softcap)
         return out[..., : value.shape[2]].contiguous()
     query, key, value = checked_heads(query, key, value, False)
     check_placed("key", key, (query.shape[0], *key.shape[1:]), query.device)
@@ -59,7 +64,9 @@ def ranged_attention(
     if not 0 <= softcap < torch.inf:
         raise ValueError(f"softcap must be finite, and 0 or more, got {softcap}")
     query, scale = positive_scale(query, scale)
-    if not use_kernels(query):
-        seed = draw_seed(query.device) if dropout_p > 0 else None
-        return reference.ranged_attention(query, key, value, ranges, seed, scale, dropout_p, softcap)
-    return portable.ranged_attention(query, key, value, ranges, scale, dropout_p, softcap)
+    has_kernels = use_kernels(query)
+    if has_kernels and not use_dot_kernels(query, "attention"):
+        return portable.ranged_attention(query, key, value, ranges, scale, dropout_p, softcap)
+    seed = draw_seed(query.device) if dropout_p > 0 else None
+    run: Any = RangedAttention.apply if has_kernels else reference.ranged_attention
+    return run(*distinct(query, key, value), ranges, seed, scale, dropout_p * 1.0, softcap * 1.0)
