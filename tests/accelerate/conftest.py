@@ -1,1 +1,1 @@
-from layer_support import quickly  # noqa: F401
+from layer_support import captures, quickly, quietly  # noqa: F401

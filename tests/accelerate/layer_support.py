@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -75,3 +76,31 @@ def counting_reads():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Reader, "read", lambda reader, call: reads.append(type(call.module)) or read(reader, call))
         yield reads
+
+
+@pytest.fixture
+def captures(quickly, monkeypatch):
+    """Collects the layers' recordings, as they are made. With no GPU, graphs are imitated."""
+    import cpu_graphs
+
+    from torchweld._accelerate.replay.recording import Recording
+
+    if DEVICE.type == "cpu":
+        cpu_graphs.install(monkeypatch)
+    made, record = [], Recording.__init__
+    monkeypatch.setattr(
+        Recording, "__init__", lambda self, job, *args: record(self, job, *args) or made.append(job.shapes)
+    )
+    return made
+
+
+def ran(model, way):
+    """Whether each layer's last call was "packed", or "replayed"."""
+    layers = [found for module in model.modules() if (found := unit.unit_of(module)) and found.executor]
+    return [found.notes.get(way) == "" and not isinstance(found.outcome, str) for found in layers]
+
+
+@pytest.fixture
+def quietly():
+    """For a test in which layers may run as written, padded or uncaptured."""
+    warnings.filterwarnings("ignore", "torchweld runs a layer")

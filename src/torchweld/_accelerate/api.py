@@ -1,17 +1,20 @@
 """`accelerate` and its undoing."""
 
+import dataclasses
+import warnings
 from typing import TypeVar
 
 from torch.nn import Module
 
 from torchweld._accelerate import loss, unit
+from torchweld._accelerate.executor import Executor
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.selection import check_model, modules_to_convert
 
 _Model = TypeVar("_Model", bound=Module)
 
 
-def accelerate(model: _Model, *, fuse_loss: bool = False) -> _Model:
+def accelerate(model: _Model, *, fuse_loss: bool = False, pack: bool = False, graphs: bool = False) -> _Model:
     """Makes the model's layers run on fused kernels, in place, and returns the model.
 
     Each kind of layer is read on its first call, and again whenever something that it depends on changes. What cannot
@@ -21,17 +24,29 @@ def accelerate(model: _Model, *, fuse_loss: bool = False) -> _Model:
     Args:
         fuse_loss: For a Hugging Face language model that is given `labels` in training, never hold all the logits.
             The output's `logits` is then None.
+        pack: Run the repeated layers on a padded batch's real tokens only. They give zeros at padded positions.
+        graphs: Replay the repeated layers from CUDA graphs, forward and backward.
     """
     check_model(model)
-    options = Options()
-    for module in modules_to_convert(model):
-        if (old := unit.unit_of(module)) is None:
-            unit.convert(module, options)
-        elif old.options | options != old.options:
-            unit.convert(module, old.options | options)
+    _convert(model, Options(pack=pack, graphs=graphs))
     if fuse_loss:
         loss.attach(model)
     return model
+
+
+def _convert(model: Module, options: Options) -> None:
+    """Options that an earlier call turned on stay on."""
+    modules = dict(modules_to_convert(model))
+    for module in modules:
+        if (old := unit.unit_of(module)) is not None:
+            options |= old.options
+    executor = Executor(options) if options.pack or options.graphs else None
+    if executor is not None and not any(modules.values()):
+        warnings.warn("torchweld found no repeated layers, so `pack` and `graphs` will do nothing", stacklevel=3)
+    for module, is_repeated in modules.items():
+        wanted = options if is_repeated else dataclasses.replace(options, pack=False, graphs=False)
+        if (old := unit.unit_of(module)) is None or old.options != wanted:
+            unit.convert(module, wanted, executor if is_repeated else None)
 
 
 def decelerate(model: _Model) -> _Model:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules import module as registry
@@ -15,9 +16,14 @@ _GLOBAL_HOOKS = (
 _CALL = Module.__call__, Module._call_impl
 
 
-def _is_passive(hook: object) -> bool:
-    """Our own hooks that only look for the modules in use say so, and look at a module's children themselves."""
-    return getattr(hook, "_torchweld_passive", False)
+def _is_idle(hook: Any) -> bool:
+    """Asked once for hidden states, transformers leaves hooks for good. Each acts only while its output is wanted."""
+    if getattr(hook, "__name__", None) != "output_capturing_hook" or not hook.__module__.startswith("transformers."):
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if (collector := hook.__globals__.get("_active_collector")) is None or "key" not in cells:
+        return False
+    return cells["key"].cell_contents not in (collector.get() or ())
 
 
 def has_hooks(module: Module) -> bool:
@@ -26,9 +32,7 @@ def has_hooks(module: Module) -> bool:
 
 
 def all_calls_are_observed() -> bool:
-    if (Module.__call__, Module._call_impl) != _CALL:
-        return True
-    return any(_GLOBAL_HOOKS) and not all(_is_passive(hook) for hooks in _GLOBAL_HOOKS for hook in hooks.values())
+    return any(_GLOBAL_HOOKS) or (Module.__call__, Module._call_impl) != _CALL
 
 
 def hooked_part(module: Module) -> str | None:
@@ -36,7 +40,9 @@ def hooked_part(module: Module) -> str | None:
     for name, child in module._modules.items():
         if child is None:
             continue
-        if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+        if child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+            return name
+        if child._forward_hooks and not all(map(_is_idle, child._forward_hooks.values())):
             return name
         if child._modules and (path := hooked_part(child)):
             return f"{name}.{path}"
@@ -44,13 +50,14 @@ def hooked_part(module: Module) -> str | None:
 
 
 @contextlib.contextmanager
-def hiding_passive_hooks() -> Iterator[None]:
+def hiding_idle_hooks(module: Module) -> Iterator[None]:
     """Dynamo would make them part of the graph."""
-    hidden = [(hooks, key, hook) for hooks in _GLOBAL_HOOKS for key, hook in hooks.items() if _is_passive(hook)]
-    for hooks, key, _ in hidden:
-        del hooks[key]
+    inner = [part._forward_hooks for part in module.modules()]
+    hidden = [(hooks, dict(hooks)) for hooks in inner if hooks and all(map(_is_idle, hooks.values()))]
+    for hooks, _ in hidden:
+        hooks.clear()
     try:
         yield
     finally:
-        for hooks, key, hook in hidden:
-            hooks[key] = hook
+        for hooks, entries in hidden:
+            hooks.update(entries)

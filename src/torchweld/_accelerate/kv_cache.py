@@ -32,14 +32,13 @@ class _Flags:
 @functools.cache
 def _stand_in_class(kind: type) -> type:
     def update(self: Any, key: Any, value: Any, layer_idx: Any, *args: Any, **kwargs: Any) -> Any:
-        self.updates.append((key, value, layer_idx, args, kwargs))
+        self.calls.append((layer_idx, (key, value, args, kwargs)))
+        self.length = key.shape[-2]
         return key, value
 
     def get_seq_length(self: Any, layer_idx: Any) -> int:
-        if self.updates:
-            raise NotImplementedError
-        self.asked.append(layer_idx)
-        return 0
+        self.calls.append((layer_idx, self.length))
+        return self.length
 
     # It has no `layers`, so a layer that wants more of its cache is not read.
     members = {} if kind is _library().EncoderDecoderCache else {"update": update, "get_seq_length": get_seq_length}
@@ -74,19 +73,23 @@ def stand_in_for(cache: Any, indices: set[int]) -> Any:
         stand_in.cross_attention_cache = stand_in_for(cache.cross_attention_cache, indices)
         stand_in.is_updated = _Flags()
     elif indices and all(_is_empty(cache, index) for index in indices):
-        stand_in.updates, stand_in.asked = [], []
+        stand_in.calls, stand_in.length = [], 0
     else:
         raise Unreadable("it was given a cache that is not empty, or not a plain one")
     stand_in.is_truthy = bool(cache)
     return stand_in
 
 
-def _check_is_empty(cache: Any, index: int) -> None:
-    if not _is_empty(cache, index):
+def _repeat(cache: Any, index: int, noted: Any) -> None:
+    """`noted` holds the arguments of an update, or the length that the layer was told."""
+    if not (_is_empty(cache, index) if isinstance(noted, tuple) else cache.get_seq_length(index) == noted):
         raise RuntimeError(
             f"a layer used entry {index} of its cache, which was not empty. torchweld expects it to update only the "
             "entry at its own `layer_idx`, once. Pass use_cache=False, or call torchweld.decelerate on that layer."
         )
+    if isinstance(noted, tuple):
+        key, value, args, kwargs = noted
+        cache.update(key, value, index, *args, **kwargs)
 
 
 def commit(stand_in: Any, cache: Any) -> None:
@@ -96,9 +99,6 @@ def commit(stand_in: Any, cache: Any) -> None:
         commit(stand_in.cross_attention_cache, cache.cross_attention_cache)
         cache.is_updated.update(stand_in.is_updated.changes)
     else:
-        for index in stand_in.asked:
-            _check_is_empty(cache, index)
-        for key, value, index, args, kwargs in stand_in.updates:
-            _check_is_empty(cache, index)
-            cache.update(key, value, index, *args, **kwargs)
+        for index, noted in stand_in.calls:
+            _repeat(cache, index, noted)
     stand_in.__class__, stand_in.__dict__ = type(cache), vars(cache)

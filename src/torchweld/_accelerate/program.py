@@ -2,18 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from torchweld._accelerate.body import Body
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
 from torchweld._accelerate.graph.prepare import MODE_CHANGES, has_no_value, prepare
 from torchweld._accelerate.graph.shapes import fake
 from torchweld._accelerate.options import Options
+from torchweld._accelerate.packing import Unpackable
+from torchweld._accelerate.packing.layer import PackedLayer
 from torchweld._accelerate.patterns import PATTERNS
 
 _NOT_LEFT = ops.VIEWS | ops.PRODUCTS | ops.CONVOLUTIONS | {"contiguous", "empty", "sdpa", "embedding"}
@@ -81,12 +84,35 @@ class Program:
         self.declined = graph.declined
         self.draws_masks = any(step.kwargs.get("p") for step in graph.steps())
         self._module = module
+        self._body = Body(module.graph) if options.graphs else None
+        self._packed = _packed(graph) if options.pack else ""
 
     def __call__(self, *inputs: Any) -> Any:
+        return self.guarded(self._module.forward, *inputs)
+
+    def guarded(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Calls a function that runs the graph's nodes."""
         if not self._changes_modes:
-            return self._module.forward(*inputs)
+            return function(*inputs)
         with _modes_restored_on_error():
-            return self._module.forward(*inputs)
+            return function(*inputs)
+
+    def body(self) -> Body:
+        assert self._body is not None
+        return self._body
+
+    def packed(self) -> PackedLayer:
+        if isinstance(self._packed, str):
+            raise Unpackable(self._packed)
+        return self._packed
+
+
+def _packed(graph: LayerGraph) -> PackedLayer | str:
+    try:
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            return PackedLayer(graph)
+    except Unpackable as reason:
+        return str(reason)
 
 
 @contextlib.contextmanager

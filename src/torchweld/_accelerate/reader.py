@@ -20,7 +20,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
-from torchweld._accelerate.hooks import hiding_passive_hooks
+from torchweld._accelerate.hooks import hiding_idle_hooks
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import Program, Unreadable
 
@@ -53,17 +53,17 @@ class Call:
     """One call of a layer.
 
     Attributes:
-        program: The one that ran, once it has.
-        run: Runs a program on its graph's inputs.
+        function: What runs in the place of the module's `forward`, if anything.
+        modes: The dispatch modes that were on.
+        run: Takes the call, a program and its graph's inputs, and runs it.
     """
 
-    __slots__ = "args", "kwargs", "modes", "module", "program", "run"
+    __slots__ = "args", "function", "kwargs", "modes", "module", "run"
 
-    def __init__(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.module, self.args, self.kwargs = module, args, kwargs
-        self.program: Program | None = None
+    def __init__(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any) -> None:
+        self.module, self.args, self.kwargs, self.function = module, args, kwargs, function
         self.modes: Sequence[Any] = ()
-        self.run: Callable[..., Any] = Program.__call__
+        self.run: Any = None
 
 
 class _Current(threading.local):
@@ -81,9 +81,11 @@ class _HasBeenRead(BaseException):
     """Ends the call in which a layer was read, before anything has run."""
 
 
-def _forward(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _forward(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any) -> Any:
     """It runs as Python only when no graph's guards hold."""
-    return module.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
+    if not torch.compiler.is_dynamo_compiling():
+        return MISSED
+    return module.forward(*args, **kwargs) if function is None else function(module, *args, **kwargs)
 
 
 def _runner(program: Program) -> Callable[..., Any]:
@@ -91,11 +93,10 @@ def _runner(program: Program) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         if (call := _CURRENT.call) is None:
             raise _HasBeenRead
-        call.program = program
         if not call.modes:
-            return call.run(program, *inputs)
+            return call.run(call, program, inputs)
         with _pushed(call.modes):
-            return call.run(program, *inputs)
+            return call.run(call, program, inputs)
 
     return run
 
@@ -166,7 +167,7 @@ class Reader:
         outer, _CURRENT.call = _CURRENT.call, call
         previous = set_eval_frame(False)  # Runs a graph whose guards hold, and reads nothing.
         try:
-            return self._function(call.module, call.args, call.kwargs)
+            return self._function(call.module, call.args, call.kwargs, call.function)
         finally:
             set_eval_frame(previous)
             _CURRENT.call = outer
@@ -183,12 +184,12 @@ class Reader:
                 _LOCK,
                 config.patch(settings),
                 _disable_current_modes(),
-                hiding_passive_hooks(),
+                hiding_idle_hooks(call.module),
                 warnings.catch_warnings(),
             ):
                 warnings.simplefilter("ignore")
                 result = torch.compile(self._function, backend=self._backend, fullgraph=True)(
-                    call.module, call.args, call.kwargs
+                    call.module, call.args, call.kwargs, call.function
                 )
         except _HasBeenRead:
             random.setstate(state)

@@ -70,6 +70,9 @@ def _describe(report: AccelerationReport, module: Module, name: str, has_run: bo
             report.skipped[name] = "no pattern covers it"
     elif isinstance(unit.outcome, Program):
         _describe_program(report, name, unit.outcome)
+        for way, reason in unit.notes.items():
+            entries = report.skipped if reason else report.fused
+            entries[name] = ", ".join(filter(None, (entries.get(name), reason or way)))
         return
     elif has_run:
         report.skipped[name] = unit.outcome or "it has not been called"

@@ -81,11 +81,15 @@ def kind_of(module: Module) -> str | None:
     return None if size > _LARGEST_LAYER or any(map(_is_stack, module.modules())) else LAYER
 
 
-def modules_to_convert(model: Module) -> Iterator[Module]:
-    """A module that the user has compiled is left to the compiler, with all that it holds."""
+def modules_to_convert(model: Module, is_repeated: bool = True) -> Iterator[tuple[Module, bool]]:
+    """Each module, and whether it is a repeated layer: one in a list and in no other layer, or the model itself.
+
+    A module that the user has compiled is left to the compiler, with all that it holds.
+    """
     if is_compiled_by_user(model):
         return
-    if kind_of(model):
-        yield model
+    if kind := kind_of(model):
+        yield model, is_repeated and kind == LAYER
     for child in model.children():
-        yield from modules_to_convert(child)
+        for module, repeats in modules_to_convert(child, isinstance(model, _LISTS)):
+            yield module, repeats and not kind

@@ -8,6 +8,7 @@ are called, and those that are units decide for themselves.
 import functools
 import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.nn import Module
 
-from torchweld._accelerate import hooks, kv_cache
+from torchweld._accelerate import checkpointing, hooks, kv_cache
+from torchweld._accelerate.executor import Executor
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import Program, Unreadable
 from torchweld._accelerate.reader import MISSED, Call, Reader, ReadFailed
@@ -27,6 +29,7 @@ _UNIT, _CALL, _REPLICATE = "_torchweld_unit", "_compiled_call_impl", "_replicate
 _UNSCRIPTED = "__jit_ignored_attributes__"
 # Lengths, batch sizes, masks, training and evaluation take about half as many.
 MOST_GRAPHS = 16
+_NO_KERNELS = "no kernels run"
 _PLAIN_VALUES = bool, float, str, type(None)
 
 
@@ -39,9 +42,9 @@ def is_compiled_by_user(module: Module) -> bool:
     return "_orig_mod" in module._modules or (vars(module).get(_CALL) is not None and unit_of(module) is None)
 
 
-def convert(module: Module, options: Options) -> "Unit":
+def convert(module: Module, options: Options, executor: Executor | None = None) -> "Unit":
     """Pickles name this function, to convert the module again as it is loaded."""
-    unit = Unit(module, options)
+    unit = Unit(module, options, executor)
     vars(module).update({_UNIT: unit, _CALL: unit, _REPLICATE: unit.replicate})
     vars(module)[_UNSCRIPTED] = [*getattr(type(module), _UNSCRIPTED, ()), _UNIT, _CALL, _REPLICATE, _UNSCRIPTED]
     return unit
@@ -68,12 +71,18 @@ def _fingerprint(module: Module) -> tuple[Any, ...]:
 
 
 class Unit:
-    """Attributes:
-    outcome: The program that the last call ran, or why it ran as written; None before the first call.
+    """
+    Attributes:
+        executor: For a repeated layer that is to be packed or replayed.
+        outcome: The program that the last call ran, or why it ran as written; None before the first call.
+        notes: What the executor said of the last call.
     """
 
-    def __init__(self, module: Module, options: Options) -> None:
-        self._module, self.options = weakref.ref(module), options
+    def __init__(self, module: Module, options: Options, executor: Executor | None) -> None:
+        self._module, self.options, self.executor = weakref.ref(module), options, executor
+        if executor is not None:
+            executor.layers.add(module)
+        self.notes: dict[str, str] = {}
         self._reader: Reader | None = None
         self._routes = Routes()
         self._programs: set[Program] = set()
@@ -83,7 +92,7 @@ class Unit:
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self._module()
-        return (type(None), ()) if module is None else (convert, (module, self.options))
+        return (type(None), ()) if module is None else (convert, (module, self.options, self.executor))
 
     def replicate(self) -> Module:
         """DataParallel's copies share the module's attributes, so they would call the module itself."""
@@ -121,7 +130,10 @@ class Unit:
         self._put_forward_back(module)
         return self._forward(module, args, kwargs)
 
-    def _forward(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], function: Any = None) -> Any:
+        """A `function` takes the module first, and stands in the place of its `forward`."""
+        if function is None and checkpointing.checkpoints_itself(module):
+            return checkpointing.forward_around(module, self._forward, args, kwargs)
         recomputing = is_recomputing()
         recalled, reason = self._routes.recall() if recomputing else (False, None)
         if not recalled:
@@ -129,14 +141,16 @@ class Unit:
         is_lasting = False
         if reason is None:
             try:
-                return self._run(Call(module, args, kwargs), recomputing)
+                return self._run(Call(module, args, kwargs, function), recomputing)
             except Unreadable as error:
                 reason, is_lasting = str(error), isinstance(error, ReadFailed)
                 self._check_masks_may_differ(module, reason, recalled)
         if not recomputing:
             self._routes.record(reason)
             self.outcome = reason
-        result = module.forward(*args, **kwargs)
+            if self.executor is not None:
+                self.executor.runs_as_written(reason, reason.startswith(_NO_KERNELS))
+        result = module.forward(*args, **kwargs) if function is None else function(module, *args, **kwargs)
         if is_lasting:  # Only now, since a call with bad arguments says nothing about the layer.
             self._remember(module, args, kwargs, reason)
         return result
@@ -152,7 +166,7 @@ class Unit:
         if torch.autograd.forward_ad._current_level >= 0:
             return "forward-mode differentiation was on"
         if not use_kernels(input):
-            return f"no kernels run on its {str(input.dtype).removeprefix('torch.')} tensors on {input.device.type}"
+            return f"{_NO_KERNELS} on its {str(input.dtype).removeprefix('torch.')} tensors on {input.device.type}"
         if hooks.all_calls_are_observed():
             return "there is a hook on all modules"
         if module._modules and (path := hooks.hooked_part(module)):
@@ -161,8 +175,7 @@ class Unit:
 
     def _run(self, call: Call, recomputing: bool) -> Any:
         caches = self._replace_caches(call)
-        if not recomputing:
-            call.run = self._run_forward
+        call.run = self._execute if recomputing else self._run_forward
         reader = self._reader
         result = reader.run(call) if reader is not None and reader.is_current() else MISSED
         if result is MISSED:
@@ -171,12 +184,18 @@ class Unit:
             kv_cache.commit(stand_in, cache)
         return result
 
-    def _run_forward(self, program: Program, *inputs: Any) -> Any:
+    def _run_forward(self, call: Call, program: Program, inputs: Sequence[Any]) -> Any:
         self._routes.record(None)
         if program is not self.outcome:
             self.outcome = program
             self._programs.add(program)
-        return program(*inputs)
+        self.notes = {}
+        return self._execute(call, program, inputs)
+
+    def _execute(self, call: Call, program: Program, inputs: Sequence[Any]) -> Any:
+        if self.executor is None:
+            return program(*inputs)
+        return self.executor.run(call, self._reader, program, inputs, self.notes)
 
     def _replace_caches(self, call: Call) -> list[tuple[Any, Any]]:
         caches = [value for value in (*call.args, *call.kwargs.values()) if kv_cache.is_cache(value)]

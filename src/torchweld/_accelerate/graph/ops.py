@@ -127,3 +127,10 @@ def run_on(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     target: Any = node.target
     return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
+
+
+def storage_of(node: Node) -> int | None:
+    """Nodes with the same are views of one another."""
+    value = fake(node)
+    tensor = value[0] if isinstance(value, tuple | list) and value and op_of(node) in SPLITS else value
+    return tensor.untyped_storage()._cdata if isinstance(tensor, Tensor) and tensor.layout == torch.strided else None

@@ -30,6 +30,8 @@ def prepare(graph: Graph, options: Options) -> LayerGraph:
     for node in graph.nodes:
         region += has_no_value(node)
         node.meta.update(region=region, module=module_path(node))
+        if node.op == "placeholder":
+            node.meta["is_argument"] = str(node.target).startswith(("L_args_", "L_kwargs_")) or not ops.is_tensor(node)
     if any(ops.is_in_place(node) and ops.op_of(node) in _CHANGES_TENSOR for node in graph.nodes):
         for node in graph.nodes:
             node.meta["overwritten"] = True
@@ -85,12 +87,6 @@ def _does_nothing(node: Node) -> bool:
     return False
 
 
-def _storage(node: Node) -> int | None:
-    value = fake(node)
-    tensor = value[0] if isinstance(value, tuple | list) and value and ops.op_of(node) in ops.SPLITS else value
-    return tensor.untyped_storage()._cdata if isinstance(tensor, Tensor) and tensor.layout == torch.strided else None
-
-
 def _written(node: Node) -> list[Node]:
     """The tensors that the node may write to."""
     if node.op not in ("call_function", "call_method") or has_no_value(node):
@@ -109,9 +105,9 @@ def _follow_writes(layer: LayerGraph) -> None:
     place = {node: index for index, node in enumerate(layer.fx.nodes)}
     aliases: dict[int | None, list[Node]] = collections.defaultdict(list)
     for node in list(layer.fx.nodes):
-        storage = _storage(node)
+        storage = ops.storage_of(node)
         for target in _written(node):
-            if (shared := _storage(target)) is None:
+            if (shared := ops.storage_of(target)) is None:
                 continue
             if shared == storage and ops.is_in_place(node):  # It returns the tensor that it changed.
                 target.replace_all_uses_with(node, delete_user_cb=lambda user, node=node: place[user] > place[node])

@@ -47,7 +47,7 @@ class AcceleratedCase:
         @functools.cache
         def convert() -> None:
             if ours:
-                self._accelerate(model, without="graphs" if contender == UNCAPTURED else None)
+                self._accelerate(model, without=("pack", "graphs") if contender == UNCAPTURED else ())
             else:
                 PEERS[contender](model, self.workload.layer, len(batches) > 1)
 
@@ -80,8 +80,8 @@ class AcceleratedCase:
             model = self.workload.model(size).train()
             return model, self.workload.batches(model, size)
 
-    def _accelerate(self, model: Any, without: str | None = None) -> Any:
-        return accelerate(model, **{option: True for option in self.options if option != without})
+    def _accelerate(self, model: Any, without: tuple[str, ...] = ()) -> Any:
+        return accelerate(model, **{option: True for option in self.options if option not in without})
 
     def _loss(self, model: Any, batch: Batch, autocast: bool) -> Tensor:
         with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=autocast):

@@ -11,7 +11,7 @@ from torchweld._bench.benchmark import OURS
 
 # "shallow" has the real widths, with few layers and a small batch. "tiny" runs on a CPU in a moment.
 Size = Literal["full", "shallow", "tiny"]
-UNCAPTURED = f"{OURS}-uncaptured"  # Ours, with no CUDA graphs.
+UNCAPTURED = f"{OURS}-uncaptured"  # Ours, with no CUDA graphs and no packing.
 BACKEND = f"{OURS}-backend"  # The `compile` peer, with our backend in place of Inductor's.
 
 
