@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torchweld._core.kernels import LOG2_E
+from torchweld._core.kernels import LOG2_E, tanh
 
 
 @triton.jit
@@ -46,6 +46,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> t
         value, slope = x * gate, gate + x * gate_slope
     elif ACTIVATION == "sigmoid":
         value, slope = _sigmoid(x, PRECISE)
+    elif ACTIVATION == "tanh":
+        value, slope = tanh(x), 4.0 * _sigmoid(2.0 * x, PRECISE)[1]
     elif ACTIVATION == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     elif ACTIVATION == "squared_relu":

@@ -211,6 +211,8 @@ def activate(input: Tensor, activation: str) -> Tensor:
         return F.silu(input)
     if activation == "sigmoid":
         return torch.sigmoid(input)
+    if activation == "tanh":
+        return torch.tanh(input)
     if activation == "squared_relu":
         return F.relu(input).pow(2)
     if activation == "quick_gelu":

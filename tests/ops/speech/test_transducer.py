@@ -146,6 +146,16 @@ def test_one_call_equals_the_three_in_runs_of_any_length(packed_rows, chunk_rows
     torch.testing.assert_close(*((out, torch.autograd.grad(-2 * out, wanted)) for out in (ours, expected)))
 
 
+def test_a_tanh_joint_is_the_one_written_by_hand(backend, poison):
+    _, *transcripts = problem()
+    encoder, decoder = randn(4, 5, 9, grad=True), randn(4, 4, 9, grad=True)
+    loss = nn.JointRNNTLoss(9, CLASSES, device=DEVICE, activation="tanh", blank=0)
+    hidden, wanted = torch.tanh(encoder[:, :, None] + decoder[:, None]), [encoder, decoder, *loss.parameters()]
+    torch.testing.assert_close(nn.TransducerJoint(activation="tanh")(encoder, decoder), hidden)
+    losses = loss(encoder, decoder, *transcripts), functional.rnnt_loss(loss.linear(hidden), *transcripts, blank=0)
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, wanted)) for out in losses))
+
+
 @pytest.mark.kernels
 def test_one_call_keeps_neither_the_joint_nor_the_logits():
     loss, states = nn.JointRNNTLoss(16, 16, device=DEVICE), (randn(2, 9, 16), randn(2, 8, 16))

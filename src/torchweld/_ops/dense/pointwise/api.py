@@ -45,7 +45,7 @@ def bias_activation(
     Args:
         input: `[..., features]`.
         bias: `[features]`, or None.
-        activation: "gelu" (exact), "gelu_tanh", "relu", "silu", "sigmoid" or "identity".
+        activation: "gelu" (exact), "gelu_tanh", "relu", "silu", "sigmoid", "tanh" or "identity".
         dropout_p: The share of the result that is dropped.
         training: If False, there is no dropout.
     """

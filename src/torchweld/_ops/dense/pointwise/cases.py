@@ -16,6 +16,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
     "sigmoid": F.sigmoid,
+    "tanh": F.tanh,
     "squared_relu": lambda input: F.relu(input) ** 2,
     "quick_gelu": lambda input: input * F.sigmoid(1.702 * input),
     "relu6": F.relu6,

@@ -52,7 +52,7 @@ def transducer_joint(
         decoder: `[batch, labels + 1, width]`.
         encoder_lengths: `[batch]`: each sample's frames. By default, all.
         decoder_lengths: `[batch]`: each sample's labels plus 1. By default, all.
-        activation: One of `bias_activation`'s.
+        activation: One of `bias_activation`'s, such as "relu" or "tanh".
         dropout_p: The share of the result that is dropped.
         training: If False, there is no dropout.
         packed_rows: Return `[packed_rows, width]` with no padding between samples, as `rnnt_loss` takes it. It is at
@@ -94,7 +94,7 @@ class TransducerJoint(torch.nn.Module):
     """`transducer_joint` as a module.
 
     Args:
-        activation: One of `bias_activation`'s.
+        activation: One of `bias_activation`'s, such as "relu" or "tanh".
         dropout: The share of the result that is dropped in training.
     """
 
