@@ -27,14 +27,14 @@ def channel_moments(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
-    groups: int,
+    _groups: int,
     _per_sample: bool,
     momentum: float,
 ) -> None:
     mean, variance = outputs
     walk = walk_over(input, mean)
     partials = mean.new_empty(size=(walk.rows, 3, walk.width))
-    moments_kernel(walk.programs, input, partials, *walk.geometry, GROUPS=groups, **walk.tile)
+    moments_kernel(walk.programs, input, partials, *walk.geometry, MEMBERS=walk.members(mean), **walk.tile)
     running = dense(running_mean), dense(running_var)
     walk.merge(merge_moments_kernel, mean, partials, mean, variance, *running, momentum)
     for given, updated in zip((running_mean, running_var), running, strict=True):
@@ -83,7 +83,7 @@ def channel_reduce(
         merged, grads = (grads, (None, None)) if mean.shape == (1, walk.width) else ((None, None), grads)
         walk.merge(merge_gradient_sums_kernel, mean, partials, walk.rows, dense(weight), grad_means, *merged)
     if grads[0] is not None or grads[1] is not None:
-        op = op_name(walk.width if mean is None else mean.shape[1], walk.width, variance is not None)
+        op = op_name(walk.members(mean), variance is not None)
         sum_partials(op, partials, *(partials.new_empty(walk.width) if grad is None else grad for grad in grads))
 
 
