@@ -12,12 +12,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torchweld._core import builds
+
 _LIBRARY = torch.library.Library("torchweld", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     Sequence[Tensor]: "Tensor[]",
     int: "SymInt",
+    Sequence[int]: "SymInt[]",
     float: "float",
     bool: "bool",
     str: "str",
@@ -125,9 +128,16 @@ def operator(mutates: Sequence[str] = ()) -> Callable[[_Function], _Function]:
                     torch.autograd.graph.increment_version(arguments[index])
             return outputs
 
+        def fake(*arguments: Any) -> Any:
+            outputs = allocate_outputs(*arguments)
+            if builds.STATE.is_rehearsing:
+                with builds.may_fail():
+                    launcher()(outputs, *arguments)
+            return outputs
+
         _LIBRARY.define(name + _schema(allocate, mutates), tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"torchweld::{name}", allocate_outputs, lib=_LIBRARY)
+        torch.library.register_fake(f"torchweld::{name}", fake, lib=_LIBRARY)
         return typing.cast(_Function, _entry(allocate, getattr(torch.ops.torchweld, name).default, run))
 
     return register
