@@ -1,5 +1,7 @@
 """Tables dealt out to ranks, against the same tables on one."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,6 +57,30 @@ def test_equals_one_process(group, form):
     for tables in (ours, plain):
         torch.optim.SGD(tables.parameters(), lr=1.0).step()
     assert_close(ours.whole_weight(), plain.weight.cpu())
+
+
+@on_ranks(2, 4)
+def test_widths_shared_tables_padding_and_unpooled_bags(group):
+    ranks, (_, own) = place(group)[1], uneven(group, 6)
+    ids, lengths = torch.randint(2, (6, 4, 2), device=DEVICE), torch.randint(3, (6, 4), device=DEVICE)
+    options = {"feature_tables": [1, 0, 2, 1], "padding_idx": [0, None, 1], "device": DEVICE}
+    forms = [(mode, form) for mode in ("mean", "none") for form in ("bags", "ragged")]
+    for widths, (mode, form) in itertools.product([3, [4, 3, 5]], forms):
+        if isinstance(widths, list) and (mode, form) == ("none", "ragged"):
+            continue
+        torch.manual_seed(0)
+        plain = nn.EmbeddingTables(ROWS, widths, mode, **options)
+        ours = ShardedEmbeddingTables(ROWS, widths, mode, process_group=group, placement=[1, 0, 1], **options)
+        ours.load_state_dict(plain.state_dict())
+        ours.load_state_dict(ours.state_dict())
+        mine, whole = (FORMS[form](ids[rows], ids[rows], lengths[rows])[:2] for rows in (own, slice(None)))
+        assert_close(out := ours(*mine), plain(*mine))
+        (out.square().sum() * ranks).backward(), plain(*whole).square().sum().backward()
+        for tables in (ours, plain):
+            torch.optim.SGD(tables.parameters(), lr=1.0).step()
+        assert_close(ours.whole_state_dict(), dict(plain.cpu().state_dict()))
+        state = ours.optimizer_state(optim.RowwiseAdagrad(ours.parameters()))
+        assert {key.removeprefix("tables.") + ".sum" for key in ours.state_dict()} == {k for k in state if "sum" in k}
 
 
 @kernels_in_full_run

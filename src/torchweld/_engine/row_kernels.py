@@ -21,6 +21,7 @@ from torchweld._engine.row_update import RowGradient, RowUpdate
 from torchweld._engine.rule import record_type, take_gradient
 
 _TILE_AREA = 512
+_LONGEST_SPAN = tl.constexpr(32)
 
 
 @triton.jit
@@ -71,6 +72,7 @@ def rows_step_kernel(
     RULE: tl.constexpr,
     ON: tl.constexpr,
     RECORD: tl.constexpr,
+    GAPS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -92,7 +94,11 @@ def rows_step_kernel(
     opening, closing = tl.where(key == before, key, -1), tl.full(key.shape, -1, key.dtype)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     following = tl.load(keys + start + 1, mask=start + 1 < count, other=-1)
-    for offset in range(tl.minimum(span, count - first_lane * span)):
+    length = tl.minimum(span, count - first_lane * span)
+    if GAPS:  # Most entries belong to other tables, and a program with none of this one's has nothing to walk.
+        ahead = start + tl.arange(0, _LONGEST_SPAN)[None, :]
+        length = tl.where(tl.max(tl.load(keys + ahead, mask=ahead < count, other=-1)) < 0, 0, length)
+    for offset in range(length):
         # Every load of a step is issued before the first is used, and the indices a step ahead.
         ends, row = (key >= 0) & (key != following), key.to(tl.int64)
         applies = ends & (key != before)
@@ -109,6 +115,8 @@ def rows_step_kernel(
         total += _entry((values, sources, scales, winners), item, key >= 0, column, WIDTH)
 
         g = total * scale
+        if ON.rowwise and ON.decay == "l2":
+            g += RECORD(*h).weight_decay * p.to(tl.float32)
         t = steps, tl.sum(g * g, 1)[:, None] / WIDTH
         result, state = RULE(p.to(tl.float32), g, state, t, RECORD(*h), ON)
         if ON.precision == "stochastic" and p.dtype != tl.float32:
@@ -134,7 +142,7 @@ def rows_step_kernel(
 
 
 def _span(count: int) -> int:
-    return 32 if count > 2**18 else 16
+    return _LONGEST_SPAN.value if count > 2**18 else 16
 
 
 def _tiling(width: int, whole_rows: bool) -> dict[str, int]:
@@ -150,8 +158,8 @@ def run(gradient: RowGradient, update: RowUpdate) -> None:
     observers.note_tensors((update.target, *update.state))
     tile = _tiling(width, update.flags.rowwise)
     narrow = gradient.rows.int() if len(update.target) < 2**31 else gradient.rows  # Half as many passes of the sort.
-    keys, order = narrow.sort(stable=True)
-    entries: tuple[Tensor | None, ...] = order, *map(dense, gradient[1:])
+    keys, order = narrow.sort(stable=True) if gradient.order is None else (narrow, gradient.order)
+    entries: tuple[Tensor | None, ...] = order, *map(dense, gradient[1:5])
     while count := len(keys):
         span = _span(count)
         lanes = cdiv(count, span)
@@ -159,7 +167,8 @@ def run(gradient: RowGradient, update: RowUpdate) -> None:
         rows_step_kernel(
             cdiv(lanes, tile["ROWS"]) * cdiv(width, tile["BLOCK"]), keys, *entries, next_keys, next_values,
             (update.target, *update.state), update.step, update.numbers, update.unscale, update.skip, count, span,
-            RULE=compile_rule(update.rule), ON=update.flags, RECORD=record_type(update.names), **tile,
+            RULE=compile_rule(update.rule), ON=update.flags, RECORD=record_type(update.names),
+            GAPS=gradient.order is not None, **tile,
         )  # fmt: skip
         if lanes == 1:
             return

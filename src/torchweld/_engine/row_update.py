@@ -17,16 +17,24 @@ class RowGradient(NamedTuple):
     sources: Tensor | None = None  # None stands for `i`.
     scales: Tensor | None = None
     winners: Tensor | None = None  # Of the shape of `values`: the one entry that each element goes to.
+    # If given, `rows` is sorted but for gaps of -1, which may be long, and `rows[i]` belongs to entry `order[i]`.
+    order: Tensor | None = None
+
+    def unsorted(self) -> "RowGradient":
+        if self.order is None:
+            return self
+        return self._replace(rows=torch.empty_like(self.rows).scatter_(0, self.order, self.rows), order=None)
 
     def entries(self) -> Tensor:
-        """What each entry adds, in plain torch."""
+        """What each entry of an unsorted gradient adds, in plain torch."""
         values, counted = upcast(self.values), self.rows[:, None] >= 0
-        if self.sources is not None:
+        sources = None if self.sources is None else self.sources.where(self.rows >= 0, 0)
+        if sources is not None:
             if len(values) == 0:
                 return values.new_zeros(len(self.rows), values.shape[1])
-            values = values[self.sources]
+            values = values[sources]
         if self.winners is not None:
-            winners = self.winners if self.sources is None else self.winners[self.sources]
+            winners = self.winners if sources is None else self.winners[sources]
             counted = counted & (winners == torch.arange(len(self.rows), device=values.device)[:, None])
         return (values if self.scales is None else values * self.scales[:, None].to(values.dtype)).where(counted, 0.0)
 

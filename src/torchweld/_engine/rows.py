@@ -1,6 +1,7 @@
 """Runs a rule on the rows of a table that a gradient names, after summing the entries that name the same row.
 
-The rule is as in `rule.py`. Its `t` is the step count and the mean of the row's squared gradient.
+The rule is as in `rule.py`. Its `t` is the step count and the mean of the row's squared gradient, so for a
+rowwise rule the engine adds L2 decay to the gradient first.
 """
 
 import torch
@@ -22,8 +23,10 @@ def _run_reference(gradient: RowGradient, update: RowUpdate) -> None:
     g.index_add_(0, owners, gradient.entries()[counted].to(g.dtype))
     g *= (1 if update.unscale is None else update.unscale) * (-1 if flags.maximize else 1)
     parts = [part[:, None] if flags.rowwise else part for part in update.state]
-    t = None if update.step is None else update.step.to(g.dtype), g.square().mean(1, keepdim=True)
     h = record_type(update.names)(*(() if update.numbers is None else update.numbers))
+    if flags.rowwise and flags.decay == "l2":
+        g += h.weight_decay * upcast(target[rows])
+    t = None if update.step is None else update.step.to(g.dtype), g.square().mean(1, keepdim=True)
     result, new_state = update.rule(upcast(target[rows]), g, tuple(upcast(part[rows]) for part in parts), t, h, flags)
     seed = update.step.long() if update.step is not None and flags.precision == "stochastic" else None
     target[rows] = round_to(result, target.dtype, seed, 0)
@@ -39,5 +42,5 @@ def update_rows(gradient: RowGradient, update: RowUpdate) -> None:
 
         run(gradient, update)
     else:
-        _run_reference(gradient, update)
+        _run_reference(gradient.unsorted(), update)
     torch.autograd.graph.increment_version(update.target)

@@ -18,6 +18,7 @@ from torchweld._ops.embedding.interaction.api import dot_interaction
 from torchweld._ops.embedding.interaction.autograd import interaction_backward
 from torchweld._ops.embedding.lookup.api import check_lookup, embedding, look_up
 from torchweld._ops.embedding.lookup.autograd import sparse_gradient
+from torchweld._ops.embedding.lookup.layout import layout_from_starts
 from torchweld._ops.embedding.lookup.reference import Options
 from torchweld.optim._sparse import sparse_sgd
 
@@ -33,7 +34,7 @@ def _check_tables(weight: Tensor, indices: Tensor, offsets: Tensor) -> None:
 def _fused_forward(embedding: Tensor, indices: Tensor, offsets: Tensor, amp_train: bool) -> Tensor:
     _check_tables(embedding, indices, offsets)
     options = Options(indices.numel(), "sum", -1, False, torch.float16 if amp_train else embedding.dtype)
-    out = look_up(embedding.detach(), indices, None, offsets.long(), None, options, False)
+    out = look_up(embedding.detach(), indices, None, layout_from_starts(offsets), None, options, False)
     return out.view(*indices.shape, embedding.shape[1])
 
 

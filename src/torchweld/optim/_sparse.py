@@ -20,6 +20,8 @@ def sparse_sgd(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any
 
 def _rowwise_adagrad(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
     total = state[0] + t[1]
+    if on.decay == "decoupled":
+        p = p - h.lr * h.weight_decay * p
     return p - h.lr / (torch.sqrt(total) + h.eps) * g, (total,)
 
 
@@ -52,7 +54,14 @@ class SparseSGD(RowOptimizer):
 
 
 class RowwiseAdagrad(RowOptimizer):
-    """Adagrad that keeps one number a row: the sum of the mean squares of its gradients. Keywords as `SparseSGD`'s."""
+    """Adagrad that keeps one number a row: the sum of the mean squares of its gradients.
+
+    The other keywords are `SparseSGD`'s.
+
+    Args:
+        weight_decay: Adds this multiple of a row to its gradient, once in each step that uses the row.
+        decoupled_weight_decay: Instead shrinks such a row by `lr * weight_decay`, as AdamW does.
+    """
 
     _rule = _rowwise_adagrad
 
@@ -63,26 +72,33 @@ class RowwiseAdagrad(RowOptimizer):
         eps: float = 1e-10,
         initial_accumulator_value: float = 0.0,
         *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
         maximize: bool = False,
         precision: str | None = None,
         in_backward: bool = False,
         grad_scaler: GradScaler | None = None,
     ) -> None:
         defaults = {"lr": lr, "eps": eps, "initial_accumulator_value": initial_accumulator_value, "maximize": maximize}
+        # Only if asked for: with new keys, torch.distributed.checkpoint would refuse older checkpoints.
+        if weight_decay or decoupled_weight_decay:
+            defaults |= {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, defaults, precision, in_backward, grad_scaler)
 
     def _check(self, group: Group) -> None:
         for name in ("eps", "initial_accumulator_value"):
             check_range(name, group[name])
+        check_range("weight_decay", group.get("weight_decay", 0.0))
 
     def _slots(self, param: Tensor, group: Group) -> dict[str, Slot]:
         return {"sum": Slot(shape=param.shape[:1], value=group["initial_accumulator_value"])}
 
     def _flags(self, group: Group) -> dict[str, Any]:
-        return {"rowwise": True}
+        decay = "decoupled" if group.get("decoupled_weight_decay") else "l2"
+        return {"rowwise": True, "decay": decay if "weight_decay" in group else "none"}
 
     def _numbers(self, group: Group) -> dict[str, Number]:
-        return {"lr": group["lr"], "eps": group["eps"]}
+        return {"lr": group["lr"], "eps": group["eps"], "weight_decay": group.get("weight_decay", 0.0)}
 
 
 class SparseAdam(RowOptimizer):

@@ -29,23 +29,30 @@ def check_offsets(offsets: Tensor, input: Tensor) -> None:
         raise ValueError(f"with offsets, input must be a vector of ids, got shape {tuple(input.shape)}")
 
 
+def routed(
+    weight: Tensor, sparse: bool, by_frequency: bool = False, drops_gaps: bool = False
+) -> tuple[Tensor, Tensor | None, Route]:
+    """The weight and the anchor that a lookup's Function takes, and where its gradient goes."""
+    if (updater := updater_of(weight)) is None:
+        return weight, None, Route(sparse, by_frequency, None, drops_gaps)
+    return weight.detach(), updater.anchor, Route(sparse, by_frequency, updater.handle)
+
+
 def look_up(
     weight: Tensor,
     input: Tensor,
     offsets: Tensor | None,
-    starts: Tensor | None,
+    layout: Tensor | None,
     scales: Tensor | None,
     options: Options,
     sparse: bool,
     by_frequency: bool = False,
+    drops_gaps: bool = False,
 ) -> Tensor:
     check_float_dtype("out_dtype", options.out_dtype)
-    updater, scales = updater_of(weight), None if scales is None else scales.reshape(-1)
-    if updater is None:
-        anchor, route = None, Route(sparse, by_frequency, None)
-    else:
-        weight, anchor, route = weight.detach(), updater.anchor, Route(sparse, by_frequency, updater.handle)
-    return Lookup.apply(weight, scales, anchor, input.reshape(-1), offsets, starts, options, route)
+    weight, anchor, route = routed(weight, sparse, by_frequency, drops_gaps)
+    scales = None if scales is None else scales.reshape(-1)
+    return Lookup.apply(weight, scales, anchor, input.reshape(-1), offsets, layout, options, route)
 
 
 def _padding_row(padding_idx: int | None, weight: Tensor) -> int:

@@ -20,6 +20,12 @@ class Route(NamedTuple):
     sparse: bool
     by_frequency: bool
     updater: int | None
+    # A sparse gradient leaves out the ids that add nothing, for a host sync. Otherwise one row must take their zeros.
+    drops_gaps: bool = False
+
+
+def row_dtype(rows: int) -> torch.dtype:
+    return torch.int32 if rows < 2**31 else torch.int64
 
 
 @operator()
@@ -27,7 +33,7 @@ def embedding_forward(
     weight: Tensor,
     ids: Tensor,
     offsets: Tensor | None,
-    starts: Tensor | None,
+    layout: Tensor | None,
     scales: Tensor | None,
     *,
     bags: int,
@@ -38,11 +44,11 @@ def embedding_forward(
     single: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The result, and the parts of a `SavedIndices`."""
-    out = weight.new_empty(bags, weight.shape[1], dtype=out_dtype)
+    out = weight.new_empty(ids.shape[0] if mode == "take" else bags, weight.shape[1], dtype=out_dtype)
     return (
         out,
-        ids.new_empty(ids.shape, dtype=torch.int32 if weight.shape[0] < 2**31 else torch.int64),
-        allocate_like(ids, None if single else torch.int64),
+        ids.new_empty(ids.shape, dtype=row_dtype(weight.shape[0])),
+        allocate_like(ids, None if single or mode == "take" else torch.int64),
         allocate_like(out, torch.float32 if mode == "mean" else None, (bags,)),
         allocate_like(out, torch.int64 if mode == "max" else None),
     )
@@ -55,6 +61,7 @@ def embedding_dense_gradient(
     sources: Tensor | None,
     scales: Tensor | None,
     winners: Tensor | None,
+    order: Tensor | None,
     total_rows: int,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -83,6 +90,7 @@ def embedding_update(
     sources: Tensor | None,
     scales: Tensor | None,
     winners: Tensor | None,
+    order: Tensor | None,
     after: Tensor | None,
     updater: int,
 ) -> Tensor:
@@ -90,7 +98,7 @@ def embedding_update(
     return values.new_empty((), dtype=torch.float32)
 
 
-def _scales(saved: SavedIndices, scales: Tensor | None, by_frequency: bool, dtype: torch.dtype) -> Tensor | None:
+def entry_scales(saved: SavedIndices, scales: Tensor | None, by_frequency: bool, dtype: torch.dtype) -> Tensor | None:
     if saved.counts is not None and saved.sources is not None and len(saved.counts):
         scales = saved.counts.clamp(min=1).reciprocal()[saved.sources]
     if by_frequency:
@@ -115,6 +123,48 @@ def sparse_gradient(gradient: RowGradient, shape: torch.Size, dtype: torch.dtype
     return torch.ops.aten._sparse_coo_tensor_unsafe(rows[None], values, shape, dtype=dtype, device=values.device)
 
 
+def scale_gradient(gradient: RowGradient, weight: Tensor, dtype: torch.dtype, on_kernels: bool) -> Any:
+    """Of each id's factor: its bag's gradient times its row."""
+    if on_kernels:
+        return embedding_entries(gradient.rows, gradient.values, gradient.sources, None, weight, None, dtype)[1]
+    products = gradient.entries() * upcast(weight[gradient.rows])
+    return products.sum(1).where(gradient.rows >= 0, 0.0).to(dtype)
+
+
+def _without_gaps(gradient: RowGradient) -> RowGradient:
+    rows, values, sources, scales, *_ = gradient
+    kept = (rows >= 0).nonzero()[:, 0]
+    return RowGradient(
+        rows[kept], values, kept if sources is None else sources[kept], scales if scales is None else scales[kept]
+    )
+
+
+def table_gradient(
+    gradient: RowGradient,
+    route: Route,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    is_needed: bool,
+    on_kernels: bool,
+    after: Tensor | None,
+    padding: int = -1,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The weight's gradient and its anchor's. An update waits for `after`, which was computed from the old weight."""
+    if route.updater is not None and on_kernels:
+        return None, embedding_update(*gradient, after, route.updater)
+    if route.updater is not None:
+        update_in_backward(route.updater, gradient)
+    if route.updater is not None or not is_needed:
+        return None, None
+    if route.sparse:
+        listed = _without_gaps(gradient) if route.drops_gaps else gradient
+        return sparse_gradient(listed, shape, dtype, max(padding, 0), padding >= 0), None
+    if on_kernels:
+        return embedding_dense_gradient(*gradient, shape[0], dtype), None
+    sums = gradient.values.new_zeros(shape, dtype=compute_dtype(dtype))
+    return sums.index_add_(0, gradient.rows.clamp(min=0), gradient.entries().to(sums.dtype)).to(dtype), None
+
+
 class Lookup(Function):
     """With an updater, `weight` is detached and `anchor` takes its place in the graph."""
 
@@ -126,7 +176,7 @@ class Lookup(Function):
         anchor: Tensor | None,
         ids: Tensor,
         offsets: Tensor | None,
-        starts: Tensor | None,
+        layout: Tensor | None,
         options: Options,
         route: Route,
     ) -> Tensor:
@@ -134,11 +184,11 @@ class Lookup(Function):
         if ctx.on_kernels:
             single = offsets is None and bool(ids.shape[0] == options.bags)
             out, *saved = embedding_forward(
-                weight, ids, offsets, starts, scales, bags=options.bags, mode=options.mode, padding=options.padding,
+                weight, ids, offsets, layout, scales, bags=options.bags, mode=options.mode, padding=options.padding,
                 hashed=options.hashed, out_dtype=options.out_dtype, single=single,
             )  # fmt: skip
         else:
-            out, (*saved,) = reference.lookup(weight, ids, offsets, starts, scales, options)
+            out, (*saved,) = reference.lookup(weight, ids, offsets, layout, scales, options)
         ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *saved)
         ctx.shape, ctx.dtype, ctx.padding, ctx.route = weight.shape, weight.dtype, options.padding, route
         return out
@@ -147,24 +197,13 @@ class Lookup(Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("embedding")
         weight, scales, *parts = ctx.saved_tensors
-        saved, route, wide = SavedIndices(*parts), ctx.route, compute_dtype(ctx.dtype)
-        grad_weight = grad_scales = grad_anchor = None
-        if ctx.needs_input_grad[1] and ctx.on_kernels:
-            _, grad_scales = embedding_entries(saved.rows, grad_out, saved.sources, None, weight, None, scales.dtype)
-        elif ctx.needs_input_grad[1]:
-            products = RowGradient(saved.rows, grad_out, saved.sources).entries() * upcast(weight[saved.rows])
-            grad_scales = products.sum(1).where(saved.rows >= 0, 0.0).to(scales.dtype)
-        scales = _scales(saved, scales, route.by_frequency, wide)
-        gradient = RowGradient(saved.rows, grad_out, saved.sources, scales, saved.winners)
-        if route.updater is not None and ctx.on_kernels:
-            grad_anchor = embedding_update(*gradient, grad_scales, route.updater)
-        elif route.updater is not None:
-            update_in_backward(route.updater, gradient)
-        elif ctx.needs_input_grad[0] and route.sparse:
-            grad_weight = sparse_gradient(gradient, ctx.shape, ctx.dtype, max(ctx.padding, 0), ctx.padding >= 0)
-        elif ctx.needs_input_grad[0] and ctx.on_kernels:
-            grad_weight = embedding_dense_gradient(*gradient, ctx.shape[0], ctx.dtype)
-        elif ctx.needs_input_grad[0]:
-            sums = grad_out.new_zeros(ctx.shape, dtype=wide)
-            grad_weight = sums.index_add_(0, saved.rows.clamp(min=0), gradient.entries().to(wide)).to(ctx.dtype)
+        saved, grad_scales = SavedIndices(*parts), None
+        if ctx.needs_input_grad[1]:
+            unscaled = RowGradient(saved.rows, grad_out, saved.sources)
+            grad_scales = scale_gradient(unscaled, weight, scales.dtype, ctx.on_kernels)
+        scales = entry_scales(saved, scales, ctx.route.by_frequency, compute_dtype(ctx.dtype))
+        grad_weight, grad_anchor = table_gradient(
+            RowGradient(saved.rows, grad_out, saved.sources, scales, saved.winners), ctx.route, ctx.shape, ctx.dtype,
+            ctx.needs_input_grad[0], ctx.on_kernels, grad_scales, ctx.padding,
+        )  # fmt: skip
         return grad_weight, grad_scales, grad_anchor, None, None, None, None, None
