@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from torchweld._profile import files, report
+from torchweld._profile.advice import Adviser
 from torchweld._profile.attribution import attribute
 from torchweld._profile.events import Call, read_calls
 from torchweld._profile.marks import Marks, Range
@@ -63,6 +64,7 @@ class profile:
         self._profiler: Any = None
         self._report: report.Report | None = None
         self._last_step_began, self._notes = 0.0, list[str]()
+        self._unrecorded_ns: float | None = None
 
     @property
     def rows(self) -> list[report.Row]:
@@ -121,6 +123,7 @@ class profile:
             _drain()
             if self._last_step_began:
                 taken = 1e3 * (time.perf_counter() - self._last_step_began)
+                self._unrecorded_ns = 1e6 * taken
                 self._notes.append(f"Recording slows the host. The last step before it took {taken:,.1f} ms.")
             self._start()
 
@@ -159,7 +162,9 @@ class profile:
         calls = [] if self._results is None else read_calls(self._results)
         since, steps = self._window(calls)
         calls = [call for call in calls if call.name != STEP_END]
-        built = report.build(attribute(calls, self._marks, self._watcher.our_optimizers, since), steps)
+        totals, prospects = attribute(calls, self._marks, self._watcher.our_optimizers, since), self._marks.prospects
+        built = report.build(totals, steps, Adviser(totals, prospects, steps, self._unrecorded_ns))
+        prospects.forget()
         built.notes += self._notes
         results, self._results, self._report = self._results, None, built
         if self._csv:

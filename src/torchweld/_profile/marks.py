@@ -18,6 +18,7 @@ from torchweld._core import library
 from torchweld._core.backend import triton_problem
 from torchweld._profile import optimizer_traffic
 from torchweld._profile.patching import uncompiled, wrapping
+from torchweld._profile.prospects import Prospects
 
 REPLAY = "CUDA graph replay"
 # The keywords of our ranges.
@@ -30,7 +31,6 @@ class Place(NamedTuple):
     path: str = ""
     kind: str = ""  # Its class's name.
     ours: bool = False  # It is torchweld's, or `accelerate` converted it.
-    accelerated: bool = False  # It is part of a model that `accelerate` has been through.
     loose: bool = False  # A compiler's graph, or a bare function, in no model. It is part of whatever calls it.
 
 
@@ -49,7 +49,7 @@ class Marks:
     def __init__(self) -> None:
         self.places: list[Place] = []
         self.traffic: list[Callable[[], int]] = []
-        self.wanted = True
+        self.wanted, self.prospects = True, Prospects()
         self._known: dict[int, tuple[weakref.ref[Module], str, dict[str, int]]] = {}
         self._roots: dict[str, weakref.ref[Module]] = {}
 
@@ -64,7 +64,7 @@ class Marks:
         def marked(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return module._call_impl(*args, **kwargs)
-            with self._range(module):
+            with self._range(module, args, kwargs):
                 return module._call_impl(*args, **kwargs)
 
         with (
@@ -82,13 +82,15 @@ class Marks:
             yield
 
     @uncompiled(callees_too=True)
-    def _range(self, module: Module) -> Any:
+    def _range(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.wanted:
             return contextlib.nullcontext()
         known = self._known.get(id(module))
         if known is None or known[0]() is not module:
             self._learn(module)
             known = self._known[id(module)]
+        if not (place := self.places[known[2][MODULE]]).loose:
+            self.prospects.note_call(module, place.path, args, kwargs)
         return Range(known[1], (), known[2])
 
     def _learn(self, root: Module) -> None:
@@ -98,15 +100,16 @@ class Marks:
         names = itertools.chain([kind], (f"{kind}#{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in self._roots or self._roots[name]() is None)
         self._roots[name] = weakref.ref(root)
-        accelerated = any(map(unit_of, root.modules()))
         loose = isinstance(inner, torch.fx.GraphModule) or not (root._modules or root._parameters)
+        if not loose:
+            self.prospects.note_model(name, root)
         for path, module in root.named_modules(prefix=name):
             path = path.replace("._orig_mod", "")
             # Torch's trace writer escapes nothing.
             label = re.sub(r"[^\w.#]", "_", path, flags=re.ASCII)
             self._known[id(module)] = weakref.ref(module), label, {MODULE: len(self.places)}
             ours = is_ours(module) or unit_of(module) is not None
-            self.places.append(Place(path, type(_unwrapped(module)).__name__, ours, accelerated, loose))
+            self.places.append(Place(path, type(_unwrapped(module)).__name__, ours, loose))
 
     def _marked_pass(self, describe: optimizer_traffic.Describe, launch: Callable[..., Any]) -> Callable[..., Any]:
         def marked(*arguments: Any) -> Any:

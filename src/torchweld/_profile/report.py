@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torchweld._profile import limits
-from torchweld._profile.advice import replacement
+from torchweld._profile.advice import Adviser
 from torchweld._profile.attribution import Tally, Totals
 
 
@@ -37,10 +37,11 @@ class Report:
     bytes_per_second: float | None = None
     flops_per_second: dict[str, float] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    options: list[str] = dataclasses.field(default_factory=list)
 
 
-def build(totals: Totals, steps: int) -> Report:
-    report = Report([], steps, totals.span / 1e3, totals.busy / 1e3)
+def build(totals: Totals, steps: int, adviser: Adviser) -> Report:
+    report = Report([], steps, totals.span / 1e3, totals.busy / 1e3, options=adviser.options())
     rates: dict[limits.Precision, float] = {}
     if totals.device is not None:
         report.card = torch.cuda.get_device_name(totals.device)
@@ -61,7 +62,7 @@ def build(totals: Totals, steps: int) -> Report:
                 tally.wait / 1e3 if report.card else None,
                 sum(size for _, size, _ in tally.known) if tally.known else None,
                 sum(sum(flops.values()) for *_, flops in tally.known) or None,
-                _share(tally, report.bytes_per_second, rates), replacement(key, neighbours[key.place]),
+                _share(tally, report.bytes_per_second, rates), adviser.replacement(key, neighbours[key.place]),
             )
         )  # fmt: skip
     report.rows.sort(key=lambda row: (-row.time_us, row.module, row.op, row.phase))

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from rich.console import Console
 from rich.table import Column, Table
 
-from torchweld._profile.marks import REPLAY
 from torchweld._profile.report import Report, Row
 
 _FIGURES = ("fwd ms", "bwd ms", "all ms", "time", "MB", "GFLOP")
 _GPU_FIGURES = ("of limit", "wait ms")
-_WORTH_REPLACING, _HOST_BOUND = 0.01, 0.2  # Shares of the time.
+_WORTH_REPLACING = 0.01  # A share of the time.
 
 
 def _time(rows: Iterable[Row]) -> float:
@@ -82,11 +81,9 @@ def _advice(report: Report, total: float) -> list[str]:
             places = _groups(rows, lambda row: row.module_type or row.op)
             names = ", ".join(_shown(name, 40) for name, _ in places[:2]) + ", …" * (len(places) > 2)
             lines.append(f"{_time(rows) / total:4.0%}  torchweld.{replacement}: {names}")
-    lines = ["", "What would replace the costly ops, and their share of the time:", *lines] if lines else []
-    wait = sum(row.wait_us or 0 for row in report.rows)
-    if wait > _HOST_BOUND * report.span_us and all(row.op != REPLAY for row in report.rows):
-        lines += ["", "The GPU often waited. If launches hold it back, and not data, use torchweld.CapturedStep."]
-    return lines
+    what = "What would replace the costly ops" + " on a GPU" * (report.card is None)
+    lines = ["", f"{what}, and their share of the time:", *lines] if lines else []
+    return [*lines, "", *report.options] if report.options else lines
 
 
 def render(report: Report, top: int) -> str:

@@ -5,6 +5,6 @@ scales and caps that the model applies, and a cross entropy of it becomes `linea
 the real logits and goes on with them, so no result changes.
 """
 
-from torchweld._accelerate.loss.api import KIND, attach, detach, status
+from torchweld._accelerate.loss.api import KIND, attach, detach, status, would_fuse
 
-__all__ = ["KIND", "attach", "detach", "status"]
+__all__ = ["KIND", "attach", "detach", "status", "would_fuse"]

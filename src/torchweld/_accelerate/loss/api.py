@@ -166,6 +166,14 @@ def attach(model: Module) -> None:
             _attach(module)
 
 
+def would_fuse(model: Module) -> bool:
+    """Whether `attach` would find a loss that it has not been given yet, and an output layer that it can take."""
+    found: list[Any] = [
+        module for module in model.modules() if _is_language_model(module) and _STATE not in vars(module)
+    ]
+    return any(Head(module, module.get_output_embeddings()).problem is None for module in found)
+
+
 def detach(model: Module) -> None:
     """Undoes `attach`. Where FSDP2 has since put a class over ours, ours stays and does nothing."""
     for module in model.modules():
