@@ -37,17 +37,17 @@ def test_bf16_weights(run):
     assert numbers(r"(\d+) bytes", run("bf16_weights.py", 2)) == [12, 6, 14, 12, 8, 6]
 
 
-def test_finetune_gpt2(run):
+def test_finetune(run):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     from tokenizers.pre_tokenizers import ByteLevel
 
     vocabulary = {byte: index for index, byte in enumerate(sorted(ByteLevel.alphabet()))}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained("tiny")
-    config = transformers.GPT2Config(vocab_size=257, n_layer=1, n_embd=32, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(vocab_size=257, n_layer=2, n_embd=32, n_head=2, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
-    output = run("finetune_gpt2.py", "--model", "tiny", "--steps", 3, "--batch", 2, "--length", 16)
-    (difference,) = numbers(r"largest difference: (\S+)", output)
+    output = run("finetune.py", "--model", "tiny", "--steps", 3, "--batch", 2, "--length", 16)
+    (difference,) = numbers(r"in a step's loss: (\S+)", output)
     assert difference < (0.02 if torch.cuda.is_available() else 1e-4)  # A GPU trains in bf16.
 
 

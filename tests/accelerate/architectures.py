@@ -1,7 +1,4 @@
-"""Tiny models of many architectures, from transformers, timm and torchvision, each with a batch.
-
-Run this file to write the manual's table of them, from what runs: `python tests/accelerate/architectures.py`.
-"""
+"""Tiny models of many architectures, from transformers, timm and torchvision, each with a batch."""
 
 import functools
 

@@ -1,9 +1,11 @@
 """Converted models of many architectures give the results of their unconverted twins, and little is left to torch."""
 
+import copy
+
 import pytest
 import torch
 from architectures import ARCHITECTURES, loss_of, randomized, text
-from layer_support import counting_reads, kinds, twins
+from layer_support import counting_reads, kinds, ran, twins
 from support import DEVICE, HALF, ROOT
 
 import torchweld
@@ -19,6 +21,13 @@ WHOLE = (
     "StarCoder2", "OLMo 2", "Cohere", "Granite", "Nemotron", "BERT", "RoBERTa", "DistilBERT", "ModernBERT", "BART",
     "Whisper", "CLIP", "ViT", "DINOv2", "ViT (timm)", "Darknet", "MobileNetV2",
 )  # fmt: skip
+_UNCOVERED = "no pattern covers its "
+
+
+@pytest.fixture
+def record(request):
+    """Notes an architecture's cells for `architecture_table.py`."""
+    return lambda name, cells: request.node.user_properties.extend(({"Architecture": name} | cells).items())
 
 
 def each(names, quick=QUICK):
@@ -55,15 +64,35 @@ def assert_same_gradients(models, inputs):
 
 
 @pytest.mark.parametrize("name", each(ARCHITECTURES))
-def test_loss_and_gradients_equal_the_twins(name):
+def test_loss_and_gradients_equal_the_twins(name, record):
     models = twins(build(name))
     assert_same_gradients(models, ARCHITECTURES[name][2]())
     torch.testing.assert_close(*(dict(model.named_buffers()) for model in models), rtol=1e-4, atol=1e-4)
     report = torchweld.acceleration_report(models[0])
     assert kinds(models[0])
     layers = [path for path, kind in report.fused.items() if path.rpartition(".")[2].isdigit()]
+    inside = tuple(layers)
     if name in WHOLE:
-        assert not [path for path in (*report.left, *report.skipped) if path.startswith(tuple(layers))]
+        assert not [path for path in (*report.left, *report.skipped) if path.startswith(inside)]
+    left = {op for path, ops in report.left.items() if path.startswith(inside) for op in ops.split(", ")}
+    for path, reason in report.skipped.items():
+        if path.startswith(inside) and reason.startswith(_UNCOVERED):
+            left |= set(reason.removeprefix(_UNCOVERED).split(", "))
+    record(name, {"From": ARCHITECTURES[name][0], "Left to torch in its layers": ", ".join(sorted(left)) or "Nothing"})
+
+
+@pytest.mark.usefixtures("captures", "quietly")
+@pytest.mark.parametrize("name", each(ARCHITECTURES, ["Llama"]))
+def test_packed_and_replayed_they_equal_the_twins(name, record):
+    plain = build(name)
+    models = torchweld.accelerate(copy.deepcopy(plain), pack=True, graphs=True), plain
+    for _ in range(2):
+        assert_same_gradients(models, ARCHITECTURES[name][2]())
+    torch.testing.assert_close(*(dict(model.named_buffers()) for model in models), rtol=1e-4, atol=1e-4)
+    layers = {way.title(): ran(models[0], way) for way in ("packed", "replayed")}
+    if name in ("Llama", "BERT", "T5", "ViT (timm)", "ConvNeXt", "DeiT III", "ResNet"):
+        assert all(layers["Replayed"])
+    record(name, {way: "No" if not any(did) else "Yes" if all(did) else "Some layers" for way, did in layers.items()})
 
 
 @pytest.mark.parametrize("autocast", [False, True])

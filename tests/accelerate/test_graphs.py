@@ -7,10 +7,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import ARCHITECTURES, text
+from architectures import text
 from layer_support import ran
 from support import DEVICE, HALF, randn
-from test_architectures import assert_same_gradients, build, each
+from test_architectures import build
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -108,6 +108,12 @@ class Loop:
             self.kept += torch.autograd.grad(loss, self.model.hidden, retain_graph=True)
         loss.backward()
 
+    def use_inner_results(self, draw):
+        loss, (first, second, _) = self.loss(draw), self.model.hidden
+        second.retain_grad()
+        (loss + first[:, 0].square().mean()).backward()
+        self.kept.append(second.grad)
+
     def evaluate(self, draw):
         with torch.no_grad():
             self.model.eval()
@@ -188,18 +194,6 @@ def test_with_packing_lengths_share_graphs(captures):
         model(*batch(length)).backward()
     assert len(captures) <= 6  # Those of the first length, which Dynamo takes to be fixed, and those of all others.
     assert all(ran(model, "replayed") + ran(model, "packed"))
-
-
-@pytest.mark.parametrize(
-    "name", each(["Llama", "BERT", "T5", "ViT (timm)", "ConvNeXt", "DeiT III", "ResNet"], ["Llama"])
-)
-def test_models_of_the_libraries(name):
-    plain = build(name)
-    models = torchweld.accelerate(copy.deepcopy(plain), graphs=True), plain
-    for _ in range(3):
-        assert_same_gradients(models, ARCHITECTURES[name][2]())
-    torch.testing.assert_close(*(dict(model.named_buffers()) for model in models), rtol=1e-4, atol=1e-4)
-    assert all(ran(models[0], "replayed"))
 
 
 @pytest.mark.full

@@ -54,7 +54,7 @@ def test_quantizing_and_fusing_find_every_layer():
 
 TRACERS = {
     "script": lambda model, input: torch.jit.script(model),
-    "trace": torch.jit.trace,
+    "trace": lambda model, input: torch.jit.trace(model, input),
     "fx": lambda model, input: torch.fx.symbolic_trace(model),
     "export": lambda model, input: torch.export.export(model, (input,)).module(),
     "compile": lambda model, input: torch.compile(model, fullgraph=True, backend="eager"),
@@ -64,11 +64,13 @@ TRACERS = {
 
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
-def test_tracers_get_the_models_own_code(trace):
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracers_get_the_models_own_code(tracer):
+    if tracer in ("script", "trace") and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     (model, plain), input = twins(stack()), randn(3, 8)
     model(input)
-    traced = trace(model, input)
+    traced = TRACERS[tracer](model, input)
     torch.testing.assert_close(traced(input), plain(input), rtol=1e-5, atol=1e-6)
     assert "torchweld" not in str(getattr(traced, "inlined_graph", getattr(traced, "graph", "")))
 

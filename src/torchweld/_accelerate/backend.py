@@ -9,6 +9,7 @@ from torch import Tensor
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import are_plain, rewrite
 from torchweld._core.backend import use_kernels
+from torchweld._core.versions import as_compiling
 
 
 def compile_graph(
@@ -19,9 +20,5 @@ def compile_graph(
     if floats and are_plain(inputs) and all(map(use_kernels, floats)):
         rewrite(module, Options())
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    # Our ops ask this flag whether they are being traced, and older versions of torch set it only for Dynamo.
-    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
+    with as_compiling():
         return inductor(module, list(inputs))
-    finally:
-        torch.compiler._is_compiling_flag = was_compiling

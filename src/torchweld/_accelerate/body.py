@@ -75,7 +75,7 @@ class Body:
     def __init__(self, graph: Graph, outside: Iterable[Node] = (), first: Sequence[Node] = ()) -> None:
         """`outside` goes to the prologue with its ancestors. `first` leads the body's inputs."""
         placeholders = graph.find_nodes(op="placeholder")
-        outputs = graph.output_node().args[0]
+        outputs: Any = graph.output_node().args[0]
         before = ancestors([*outside, *filter(_runs_outside, graph.nodes)]) | set(placeholders)
         inside = [node for node in graph.nodes if node not in before and node.op != "output"]
         used = {used for node in (*inside, graph.output_node()) for used in node.all_input_nodes}

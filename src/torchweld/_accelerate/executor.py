@@ -43,7 +43,8 @@ class Executor:
         if self.options.pack:
             try:
                 packed = program.packed()
-                plan = self._packer.plan(*packed.masking(*inputs), packed.is_causal)
+                hidden, mask = packed.masking(*inputs)
+                plan = self._packer.plan(hidden, mask, packed.is_causal)
             except Unpackable as reason:
                 self.decline(PACKED, str(reason), notes)
             else:

@@ -67,8 +67,9 @@ def _is_empty(cache: Any, index: int) -> bool:
 
 
 def stand_in_for(cache: Any, indices: set[int]) -> Any:
-    stand_in = object.__new__(_stand_in_class(type(cache)))
-    if type(cache) is _library().EncoderDecoderCache and not any(map(cache.is_updated.get, indices)):
+    kind: Any = type(cache)
+    stand_in: Any = object.__new__(_stand_in_class(kind))
+    if kind is _library().EncoderDecoderCache and not any(map(cache.is_updated.get, indices)):
         stand_in.self_attention_cache = stand_in_for(cache.self_attention_cache, indices)
         stand_in.cross_attention_cache = stand_in_for(cache.cross_attention_cache, indices)
         stand_in.is_updated = _Flags()

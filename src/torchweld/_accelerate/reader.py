@@ -43,6 +43,7 @@ _SETTINGS = {
     "error_on_recompile": False,
     "suppress_errors": False,
     "use_lazy_graph_module": False,
+    "record_runtime_overhead": False,
 }
 _LOCK = threading.RLock()
 _NUMBERS = itertools.count()

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchweld._accelerate.unit import is_compiled_by_user
 
 LAYER = "layer"
-_TORCH_LEAVES = {
+_TORCH_LEAVES: dict[type, str] = {
     torch.nn.LayerNorm: "LayerNorm",
     torch.nn.RMSNorm: "RMSNorm",
     torch.nn.GroupNorm: "GroupNorm",

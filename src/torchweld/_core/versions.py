@@ -1,7 +1,8 @@
 """Everything that depends on the version of torch or Triton."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -124,3 +125,17 @@ reduce_scatter_single: Any = getattr(dist, "reduce_scatter_single", None) or get
 def interleave_chunks(tensors: list[torch.Tensor], out: torch.Tensor) -> None:
     """In one launch, makes row `r` of `out` hold the `r`th chunk of each tensor's first axis, padded with zeros."""
     torch._chunk_cat(tensors, 0, len(out), out=out)
+
+
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling` true in a backend. Older versions of torch set it only for Dynamo."""
+    flags = vars(torch.compiler)
+    if "_is_compiling_flag" not in flags:
+        yield
+        return
+    was_compiling, flags["_is_compiling_flag"] = flags["_is_compiling_flag"], True
+    try:
+        yield
+    finally:
+        flags["_is_compiling_flag"] = was_compiling

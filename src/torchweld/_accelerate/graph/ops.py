@@ -93,7 +93,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def source_of(node: Node) -> Any:
+def source_of(node: Any) -> Any:
     """Its first argument."""
     return node.args[0] if node.args else node.kwargs.get("input")
 

@@ -110,7 +110,7 @@ def _follow_writes(layer: LayerGraph) -> None:
             if (shared := ops.storage_of(target)) is None:
                 continue
             if shared == storage and ops.is_in_place(node):  # It returns the tensor that it changed.
-                target.replace_all_uses_with(node, delete_user_cb=lambda user, node=node: place[user] > place[node])
+                target.replace_all_uses_with(node, delete_user_cb=lambda user, node=node: place[user] > place[node])  # type: ignore[misc]
                 earlier = aliases[shared]
                 unseen = all(place[user] <= place[node] for alias in earlier for user in alias.users)
                 own = all(alias.op not in ("placeholder", "get_attr") for alias in earlier)
@@ -131,7 +131,7 @@ def _stop_writing(node: Node, target: Node) -> bool:
         other: Any = node.args[1]
         if ops.is_tensor(other) and torch.result_type(fake(target), fake(other)) != fake(target).dtype:
             return False
-        node.op, node.target = "call_function", _ARITHMETIC[name]
+        node.op, node.target = "call_function", _ARITHMETIC[name]  # type: ignore[assignment]
         return True
     if name not in _UNARY or (name == "dropout" and node.target is not F.dropout):
         return False

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 Order = tuple[int, ...]
 
 
-def fake(node: Node) -> Any:
+def fake(node: Any) -> Any:
     return node.meta.get("example_value")
 
 
@@ -36,7 +35,7 @@ def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return list(map(formula_of, first)) == list(map(formula_of, second))
 
 
-def same_shape(first: Node, second: Node) -> bool:
+def same_shape(first: Any, second: Any) -> bool:
     return same_sizes(fake(first).shape, fake(second).shape)
 
 

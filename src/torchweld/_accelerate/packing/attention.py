@@ -32,14 +32,15 @@ def packed_attention(
     dtype: torch.dtype,
 ) -> Tensor:
     """On `[1, heads, tokens, size]`."""
-    parts = [cast(part, dtype).squeeze(0).transpose(0, 1) for part in (query, key, value)]
-    return ranged_attention(*parts, ranges, scale=scale, dropout_p=p, softcap=softcap).transpose(0, 1).unsqueeze(0)
+    query, key, value = (cast(part, dtype).squeeze(0).transpose(0, 1) for part in (query, key, value))
+    attended = ranged_attention(query, key, value, ranges, scale=scale, dropout_p=p, softcap=softcap)
+    return attended.transpose(0, 1).unsqueeze(0)
 
 
 def _unrepeated(node: Any) -> Node:
     """Keys or values from before the model repeats each head for the query's heads that share it."""
     expanded = ops.source_of(node) if ops.op_of(node) in ("reshape", "view") else None
-    widened = ops.source_of(expanded) if ops.op_of(expanded) == "expand" else None
+    widened: Any = ops.source_of(expanded) if ops.op_of(expanded) == "expand" else None
     if ops.op_of(widened) == "getitem" and widened.args[1] == (*[slice(None)] * 2, None, *[slice(None)] * 2):
         heads = ops.source_of(widened)
         if same_sizes(fake(heads).shape[:2], fake(expanded).shape[:2]) and same_sizes(
@@ -51,7 +52,7 @@ def _unrepeated(node: Any) -> Node:
 
 def _scaled(graph: LayerGraph, node: Node) -> tuple[Node, float]:
     if ops.op_of(node) == "div" and len(node.args) == 2 and not node.kwargs and ops.is_number(node.args[1]):
-        return ops.source_of(node), 1 / node.args[1]  # type: ignore[operator]
+        return ops.source_of(node), 1 / node.args[1]  # type: ignore[operator, return-value]
     return next((pair for pair in graph.operands(node, "mul", node) if ops.is_number(pair[1])), (node, 1.0))
 
 
@@ -77,7 +78,7 @@ def _written_out(graph: LayerGraph, node: Node) -> dict[str, Any] | None:
 
 def replace_attention(graph: LayerGraph, ranges: Node) -> Masking:
     """Returns how the layer masks its attention."""
-    found = {step: {"softcap": 0.0, **step.kwargs} for step in graph.steps(attention)}
+    found: dict[Node, Any] = {step: {"softcap": 0.0, **step.kwargs} for step in graph.steps(attention)}
     found |= {node: parts for node in graph.find("matmul") if (parts := _written_out(graph, node))}
     if not found:
         raise Unpackable("it has no attention of a kind that can be packed")

@@ -40,7 +40,7 @@ class Axes(NamedTuple):
 
 
 def _mixes(node: Node) -> Unpackable:
-    name = ops.op_of(node) or getattr(node.target, "__name__", node.target)
+    name = ops.op_of(node) or getattr(node.target, "__name__", str(node.target))
     return Unpackable(f"its {name} may mix positions")
 
 

@@ -26,8 +26,9 @@ class _Output(NamedTuple):
     permutation: tuple[int, ...]
     order: tuple[int, ...] | None  # In memory, unless the tokens come first there anyway.
 
-    def shape(self, rows: Tensor, tokens: Tokens) -> Tensor:
-        out = rows.view(*([-1] if self.is_flat else tokens.shape), *self.features)
+    def shape(self, out: Tensor, tokens: Tokens) -> Tensor:
+        if self.is_flat or len(self.features) != 1:
+            out = out.view(*([-1] if self.is_flat else tokens.shape), *self.features)
         if self.permutation:
             out = out.permute(self.permutation)
         return out if self.order is None else restride(out, self.order, inverse(self.order))

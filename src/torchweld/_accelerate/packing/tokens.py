@@ -77,19 +77,19 @@ class Tokens:
 
     def pack(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
         """The real tokens' rows. Like the next two, it is outside autograd."""
-        rows = padded.flatten(0, -2)
-        return take_rows_into(rows.new_empty(self.count, rows.shape[1]) if out is None else out, rows, self._positions)
+        out = padded.new_empty(self.count, padded.shape[-1]) if out is None else out
+        return take_rows_into(out, padded, self._positions)
 
-    def pack_gradient(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        out = rows.new_empty(self.count, rows.shape[1]) if out is None else out
-        take_rows_into(out, rows, self._positions, self._places, self.lost.flag)
+    def pack_gradient(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
+        out = padded.new_empty(self.count, padded.shape[-1]) if out is None else out
+        take_rows_into(out, padded, self._positions, self._places, self.lost.flag)
         if self._has_padding:
             self.lost.check()
         return out
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """A row for each position of the padded batch, with zeros for the padding."""
-        return take_rows_into(packed.new_empty(self.real.size, packed.shape[1]), packed, self._places)
+        """`[batch, length, width]`, with zeros for the padding."""
+        return take_rows_into(packed.new_empty(*self.shape, packed.shape[1]), packed, self._places)
 
     def table(self, table: Tensor, batch: int | None, tokens: int) -> Tensor:
         """A tensor that broadcasts against the padded tokens, for the packed ones. All layers share the result."""
@@ -116,7 +116,7 @@ class Pack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.tokens.unpack(grad).unflatten(0, ctx.tokens.shape), None
+        return ctx.tokens.unpack(grad), None
 
 
 class Unpack(torch.autograd.Function):

@@ -19,6 +19,10 @@ _LAYERS = linear, project, gated_linear
 _MOVES = ops.VIEWS | {"contiguous", "roll"}
 
 
+def _index_of(item: Any) -> int:
+    return item.args[1]
+
+
 def _wanted(node: Node, user: Node) -> Any:
     """The one dtype to which the user, and whatever takes its views, casts the node; None if any takes it as it is."""
     name = ops.op_of(user)
@@ -28,7 +32,7 @@ def _wanted(node: Node, user: Node) -> Any:
         others = [*weights[0], *weights[1], *(user.kwargs.get(key) for key in ("weight", "bias", "mask"))]  # type: ignore[misc]
         return user.kwargs["dtype"] if node in data and node not in others else None
     if is_step(user, multi_head_context):
-        return fake(min(user.users, key=lambda result: result.args[1])).dtype if node in user.kwargs.values() else None
+        return fake(min(user.users, key=_index_of)).dtype if node in user.kwargs.values() else None
     if name in ops.CONVOLUTIONS | ops.PRODUCTS or ops.is_cast(user):
         return fake(user).dtype if ops.is_tensor(user) else None
     if name in _MOVES and ops.source_of(user) is node and not any(isinstance(arg, torch.dtype) for arg in user.args):

@@ -29,7 +29,7 @@ def _whole_of(first: Node, second: Node) -> Node | None:
     split: Any = first.args[0] if ops.op_of(first) == ops.op_of(second) == "getitem" else None
     if split is None or second.args[0] is not split:
         return None
-    whole = ops.source_of(split) if ops.op_of(split) in ops.SPLITS else split
+    whole: Any = ops.source_of(split) if ops.op_of(split) in ops.SPLITS else split
     if not ops.is_float(whole) or not is_contiguous(fake(whole)) or fake(whole).dim() != fake(first).dim():
         return None
     half, start = static(fake(first).shape[-1]), static(fake(whole).storage_offset())

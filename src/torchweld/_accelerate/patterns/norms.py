@@ -68,7 +68,7 @@ def _as_norm(formula: Formula) -> tuple[int, bool, float] | None:
     axes = [axis for axis, (size, reduced) in enumerate(sizes) if size is not None and size > 1 and reduced == 1]
     if len(axes) != 1:
         return None
-    shape = [size if axis == axes[0] else 2 for axis, (size, _) in enumerate(sizes)]
+    shape: Any = [size if axis == axes[0] else 2 for axis, (size, _) in enumerate(sizes)]
     sample = torch.randn(shape, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0)) + 0.5
     for eps in (constant for constant in formula.constants() if 0 < constant < 0.5):
         for center in (False, True):

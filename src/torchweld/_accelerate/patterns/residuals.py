@@ -140,7 +140,7 @@ def _sum_before(graph: LayerGraph, step: Node) -> Any:
 
 def residual_norms(graph: LayerGraph) -> None:
     for step in graph.steps(norm):
-        if step.kwargs["dims"] > 1 or (total := _sum_before(graph, step)) is None:
+        if step.kwargs["dims"] != 1 or (total := _sum_before(graph, step)) is None:
             continue
         vectors: Any = [vector for name in ("weight", "bias") if (vector := step.kwargs.get(name))]
         if not all(graph.hoist(vector, total) for vector in vectors):

@@ -28,17 +28,21 @@ def _check_in_place(weights: Sequence[Tensor], addresses: list[int]) -> None:
 
 
 class Replay(Function):
-    """What the layer keeps for backward stays in the lane. The inputs are those that require a gradient."""
+    """What the layer keeps for backward stays in the lane. The inputs are those that require a gradient.
+
+    After the user's copies of the results comes a link: the first result where it lies in the lane. If the next layer
+    is given that result, it sends the gradient back through the link, neither copied nor padded.
+    """
 
     @staticmethod
-    def forward(ctx: Any, job: Job, forward: Forward, recording: Recording, chained: bool, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, job: Job, forward: Forward, recording: Recording, link: Tensor | None, *inputs: Any) -> Any:
         recording.replay_forward()
         weights = [job.inputs[place] for place in recording.saved_weights]
         ctx.save_for_backward(*weights)
         ctx.addresses = [weight.data_ptr() for weight in weights]
         ctx.held = forward, recording, job.tokens
-        ctx.input_hooks = forward.result_hooks if chained else None
-        return _results(ctx, recording, job)
+        ctx.linked = forward.result if link is not None else None
+        return *_results(ctx, recording, job), recording.results[0].detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -46,12 +50,15 @@ class Replay(Function):
         _check_in_place(ctx.saved_tensors, ctx.addresses)
         forward, recording, tokens = ctx.held
         forward.is_over = True
-        # A hook, or `autograd.grad`, could keep the gradient.
-        lends = ctx.input_hooks is not None and not ctx.input_hooks and torch.autograd._is_checkpoint_valid()
-        found = recording.backward(grads, tokens, lends)
+        lends = ctx.linked is not None and not ctx.linked.has_watched_gradient()
+        found = recording.backward(grads[:-1], tokens, grads[-1], lends)
         if not backward_keeps_graph():
             del ctx.held
-        return None, None, None, None, *found
+        lent = None
+        if lends:
+            first = recording.differentiable.index(recording.body.arguments[0])
+            lent, found[first] = found[first], None
+        return None, None, None, lent, *found
 
 
 class CheckpointedCall:
@@ -85,7 +92,7 @@ class CheckpointedCall:
         if not self._is_held(lane, recording, job):
             self.replay_forward(lane, recording, job)
         lane.holder = None
-        return recording.backward(grads, job.tokens, False)
+        return recording.backward(grads, job.tokens)
 
     def _is_held(self, lane: Lane, recording: Recording, job: Job) -> bool:
         if lane.holder is None or lane.holder[0] is not recording or not torch.equal(lane.holder[1], self.random_state):

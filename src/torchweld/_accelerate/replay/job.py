@@ -61,6 +61,7 @@ class Job:
             return self.first.new_empty(self.shapes[0][0])
         return allocate_like(self.inputs[place])
 
+    @torch.no_grad()
     def load(self, place: int, target: Tensor) -> Tensor:
         if self.tokens is not None and place == 0:
             return self.tokens.pack(self.first, target)
@@ -71,9 +72,12 @@ def copied_result(result: Tensor, tokens: Tokens | None) -> Tensor:
     return copy_into(allocate_like(result), result) if tokens is None else tokens.unpack(result)
 
 
-def load_gradient(target: Tensor, grad: Tensor | None, tokens: Tokens | None) -> None:
+def load_gradient(target: Tensor, grad: Tensor | None, tokens: Tokens | None, lent: Tensor | None) -> None:
+    """The sum of the user's gradient and the one that the next layer lent, which may lie in `target` itself."""
     if grad is None:
-        target.zero_()
+        target.zero_() if lent is None else target.copy_(lent)
+    elif lent is not None:
+        target.copy_(lent + (grad if tokens is None else tokens.pack_gradient(grad)))
     elif tokens is None:
         target.copy_(grad)
     else:

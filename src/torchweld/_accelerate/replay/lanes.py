@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._accelerate.packing.tokens import Tokens
 from torchweld._accelerate.replay.cuda import Recorder
 from torchweld._accelerate.replay.job import Job
 from torchweld._accelerate.replay.recording import Recording, Shared, warm_up
@@ -51,33 +52,57 @@ class Lane:
         return self._kept_bytes[key]
 
 
+class Result:
+    """The user's copy of a layer's first result, as the layer returned it."""
+
+    __slots__ = "_hooks", "_link", "_tensor", "_tokens", "_version"
+
+    def __init__(self, tensor: Tensor, link: Tensor, tokens: Tokens | None) -> None:
+        # The link's node holds this object, so the link must go with the tensor, or the lane would stay taken.
+        self._link = held = [link]
+        self._tensor = weakref.ref(tensor, lambda _: held.clear())
+        self._version, self._tokens = tensor._version, tokens
+        if tensor.requires_grad:
+            tensor.register_hook(_nothing).remove()  # Makes the dictionary that later hooks go into.
+        self._hooks = tensor._backward_hooks
+
+    @property
+    def link(self) -> Tensor:
+        return self._link[0]
+
+    def starts(self, job: Job) -> bool:
+        """Whether it is the job's first argument, unchanged."""
+        return self._version == job.first._version and self._tensor() is job.first and self._tokens is job.tokens
+
+    def has_watched_gradient(self) -> bool:
+        """In backward: whether a hook, `retain_grad` or `autograd.grad` may ask for it."""
+        is_retained = (tensor := self._tensor()) is not None and tensor.retains_grad
+        return bool(self._hooks) or is_retained or not torch.autograd._is_checkpoint_valid()
+
+
+def _nothing(grad: Tensor) -> None:
+    return None
+
+
 class Forward:
     """One pass along a tape. The autograd nodes of its layers keep it alive, and with it the lane is taken.
 
     Attributes:
         is_recording: The tape is new, and grows with each layer.
         is_over: Backward has begun.
-        result_hooks: The hooks on the last layer's first result.
+        result: The last layer's.
     """
 
     def __init__(self, lane: Lane, tape: Tape, is_recording: bool) -> None:
         self.lane, self.tape, self.is_recording = lane, tape, is_recording
         self.is_over = False
-        self.result_hooks: Any = None
+        self.result: Result | None = None
         self.layers: set[object] = set()
         self._next = 0
-        self._result: tuple[Any, int] = lambda: None, 0
         self._loaded: dict[int, tuple[Tensor, int]] = {}
 
-    def is_last_result(self, tensor: Tensor) -> bool:
-        """Whether the tensor is what the last layer returned first, unchanged."""
-        return self._result[0]() is tensor and self._result[1] == tensor._version
-
-    def returned(self, result: Tensor) -> None:
-        self._result = weakref.ref(result), result._version
-        if result.requires_grad:
-            result.register_hook(lambda grad: None).remove()  # Makes the dictionary that later hooks go into.
-        self.result_hooks = result._backward_hooks
+    def continues_with(self, job: Job) -> bool:
+        return self.result is not None and self.result.starts(job)
 
     def find(self, layer: object, job: Job) -> int | None:
         """The place on the tape that can stand for this call. Layers may be skipped, but not run in another order."""
@@ -89,7 +114,7 @@ class Forward:
             return None
         # Loading other values must not overwrite what an earlier layer's backward will read.
         is_kept = recording.follows and self._next == place and self.tape[place - 1][1].keeps_result
-        if is_kept and not self.is_last_result(job.first):
+        if is_kept and not self.continues_with(job):
             return None
         for at, target in zip(job.body.arguments[1:], recording.arguments[1:], strict=True):
             given, version = self._loaded.get(target.data_ptr(), (job.inputs[at], job.inputs[at]._version))
@@ -99,21 +124,20 @@ class Forward:
 
     def record(self, layer: object, job: Job) -> int:
         shared: Any = self.lane.shared
-        follows = job.tokens is None and self.is_last_result(job.first)
+        follows = self.continues_with(job) and (job.tokens is None or shared.result.is_contiguous())
         self.tape.append((layer, Recording(job, self.lane.recorder, shared, follows)))
         return len(self.tape) - 1
 
     def advance(self, place: int, job: Job) -> tuple[Recording, bool]:
         """Loads the arguments for the recording at this place. Also says whether its first came from the one before."""
         layer, recording = self.tape[place]
-        chained = recording.follows and self._next == place and self.is_last_result(job.first)
-        with torch.no_grad():
-            if not chained:
-                job.load(job.body.arguments[0], recording.arguments[0])
-            for at, target in zip(job.body.arguments[1:], recording.arguments[1:], strict=True):
-                if target.data_ptr() not in self._loaded:
-                    job.load(at, target)
-                    self._loaded[target.data_ptr()] = job.inputs[at], job.inputs[at]._version
+        chained = recording.follows and self._next == place and self.continues_with(job)
+        if not chained:
+            job.load(job.body.arguments[0], recording.arguments[0])
+        for at, target in zip(job.body.arguments[1:], recording.arguments[1:], strict=True):
+            if target.data_ptr() not in self._loaded:
+                job.load(at, target)
+                self._loaded[target.data_ptr()] = job.inputs[at], job.inputs[at]._version
         self.layers.add(layer)
         self._next = place + 1
         return recording, chained

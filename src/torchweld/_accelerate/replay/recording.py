@@ -181,23 +181,28 @@ class Recording:
                 shared.kept.append(known[2])
             yield place, known[2]
 
-    def backward(self, grads: Sequence[Tensor | None], tokens: Tokens | None, lends_first: bool) -> list[Tensor | None]:
-        """The gradient of each `differentiable` input.
+    def backward(
+        self, grads: Sequence[Tensor | None], tokens: Tokens | None, lent: Tensor | None = None, lends: bool = False
+    ) -> list[Tensor | None]:
+        """A copy of the gradient of each `differentiable` input.
 
-        With `lends_first`, the first argument's is not copied, because the lane's next graph is all that will read it.
+        Args:
+            lent: More gradient for the first result: what the next layer lends.
+            lends: The first argument's gradient is not copied, because the lane's next graph is all that reads it.
         """
+        given = {index for index, grad in enumerate(grads) if grad is not None or (index == 0 and lent is not None)}
         for index, target in self._upstream.items():
-            load_gradient(target, grads[index], tokens)
+            load_gradient(target, grads[index], tokens, None if index else lent)
         self._replay_backward()
         found = dict(self._grads)
-        if any(grads[index] is None for index in self._upstream):
-            reached = {place for index, places in self._reach.items() if grads[index] is not None for place in places}
+        if not given.issuperset(self._upstream):
+            reached = {place for index, places in self._reach.items() if index in given for place in places}
             found = {place: grad for place, grad in found.items() if place in reached}
         first, own = self.body.arguments[0], {}
-        if first in found and tokens is not None:
-            own[first] = tokens.unpack(found.pop(first)).unflatten(0, tokens.shape)
-        elif first in found and lends_first:
-            own[first] = found.pop(first).detach()
+        if first in found and lends:
+            own[first] = found.pop(first)
+        elif first in found and tokens is not None:
+            own[first] = tokens.unpack(found.pop(first))
         for dtype in {grad.dtype for grad in found.values()}:
             alike = {place: grad for place, grad in found.items() if grad.dtype == dtype}
             own.update(zip(alike, copies_of(list(alike.values())), strict=True))

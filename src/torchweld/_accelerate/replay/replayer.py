@@ -14,7 +14,7 @@ from torchweld._accelerate.replay import Uncapturable
 from torchweld._accelerate.replay.cuda import Recorder
 from torchweld._accelerate.replay.functions import CheckpointedCall, Recompute, Replay
 from torchweld._accelerate.replay.job import Job
-from torchweld._accelerate.replay.lanes import Forward, Lane
+from torchweld._accelerate.replay.lanes import Forward, Lane, Result
 from torchweld._accelerate.replay.recording import Recording, Shared
 from torchweld._accelerate.routes import is_recomputing
 from torchweld._core.versions import saved_tensor_hooks
@@ -60,14 +60,16 @@ class Replayer:
         with self._lock:
             forward, place = self._place(layer, (kind, Recorder.current_stream(job.first)), job)
         recording, chained = forward.advance(place, job)
-        results = Replay.apply(job, forward, recording, chained, *[job.inputs[at] for at in recording.differentiable])
-        forward.returned(results[0])
+        link = forward.result.link if forward.result and chained and job.first.requires_grad else None
+        inputs = [job.inputs[at] for at in recording.differentiable]
+        *results, link = Replay.apply(job, forward, recording, link, *inputs)
+        forward.result = Result(results[0], link, job.tokens)
         return results
 
     def _place(self, layer: object, kind: Any, job: Job) -> tuple[Forward, int]:
         forward = self._thread.forwards.get((kind, job.shapes[0]))
         # A layer that comes up again starts another forward, unless the model applies it several times in a row.
-        if forward is None or forward.is_over or (layer in forward.layers and not forward.is_last_result(job.first)):
+        if forward is None or forward.is_over or (layer in forward.layers and not forward.continues_with(job)):
             forward = self._thread.forwards[kind, job.shapes[0]] = self._start(layer, kind, job)
         if forward.is_recording:
             return forward, self._captured(forward.lane, job, lambda: forward.record(layer, job))
@@ -122,9 +124,9 @@ class Replayer:
             if is_first and lane.recorder.room() < 1.5 * kept + 3 * self._trainable_bytes():
                 self._stop("the GPU has too little memory to spare")
             return capture()
-        except Uncapturable as reason:
+        except Uncapturable as obstacle:
             if not self._stopped:
-                job.body.obstacle = str(reason)
+                job.body.obstacle = str(obstacle)
             raise
         except torch.OutOfMemoryError:
             reason = "the GPU has too little memory to spare"

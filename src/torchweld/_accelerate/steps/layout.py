@@ -8,8 +8,8 @@ from torch import Tensor
 
 def restride(input: Tensor, order: Sequence[int], inverse: Sequence[int]) -> Tensor:
     """The tensor with its dimensions in this order in memory. It is copied only if they are not."""
-    ordered = input.permute(order)
-    return input if ordered.is_contiguous() else ordered.contiguous().permute(inverse)
+    ordered = input.permute(*order)
+    return input if ordered.is_contiguous() else ordered.contiguous().permute(*inverse)
 
 
 def laid_out_as(input: Tensor, out: Tensor) -> Tensor:

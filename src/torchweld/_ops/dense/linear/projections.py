@@ -57,7 +57,7 @@ class Projections(Function):
         if len(matrices) == len(widths):
             results = [linear_product(rows, *layer, plan.relu) for layer in zip(matrices, shifts, strict=True)]
         elif plan.one_product:
-            results = linear_product(rows, matrices[0], shifts[0]).split_with_sizes(widths, -1)
+            results = list(linear_product(rows, matrices[0], shifts[0]).split_with_sizes(widths, -1))
         else:
             parts = [None] * len(widths) if shifts[0] is None else shifts[0].split_with_sizes(widths)
             results = [

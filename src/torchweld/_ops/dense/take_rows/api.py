@@ -28,7 +28,7 @@ def take_rows(source: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
 def take_rows_into(
     out: Tensor, source: Tensor, index: Tensor, inverse: Tensor | None = None, lost: Tensor | None = None
 ) -> Tensor:
-    """The same into a contiguous `out`, with no checks and no gradient.
+    """The same into a contiguous `out`, with no checks and no gradient. Rows may span several dimensions.
 
     Args:
         lost: An int32 flag, which is set if a row that is not taken holds a number other than zero.
@@ -36,6 +36,7 @@ def take_rows_into(
     if use_kernels(source):
         autograd.take_rows_into(out, source, index, inverse, lost)
         return out
+    source = source.flatten(0, -2)
     if lost is not None and inverse is not None:
         lost |= reference.loses_values(source, inverse)
-    return out.copy_(reference.take_rows(source, index))
+    return out.copy_(reference.take_rows(source, index).view_as(out))

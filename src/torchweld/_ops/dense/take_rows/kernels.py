@@ -41,9 +41,9 @@ def take_rows_kernel(
 def take_rows_into(
     _: None, out: Tensor, source: Tensor, index: Tensor, inverse: Tensor | None, lost: Tensor | None
 ) -> None:
-    (rows, width), source_rows = out.shape, source.shape[0]
-    if width == 0:
+    if (width := out.shape[-1]) == 0:
         return
+    rows, source_rows = out.numel() // width, source.numel() // width
     tile = tiling(width, 1024, 4096)
     programs = cdiv(rows if lost is None else max(rows, source_rows), tile["ROWS"]) * cdiv(width, tile["BLOCK"])
     take_rows_kernel(
