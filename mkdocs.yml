@@ -7,6 +7,7 @@ use_directory_urls: false  # So that site/ can be read with no server.
 nav:
   - Start: index.md
   - Accelerate: accelerate.md
+  - Fine-tuning: fine-tuning.md
   - The fused loss: fused-loss.md
   - Capturing a step: captured-step.md
   - Optimizers: optimizers.md
@@ -24,6 +25,7 @@ nav:
       - Apex, DeepSpeed and DLRM: migration.md
       - import apex: apex.md
       - From blocksparse: from-blocksparse.md
+  - Tested architectures: architectures.md
   - Benchmarks: benchmarks.md
   - Limits: limits.md
   - Architecture: architecture.md

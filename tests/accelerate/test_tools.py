@@ -168,7 +168,7 @@ def test_the_compile_backend_applies_the_patterns(autocast, monkeypatch):
     if DEVICE.type == "cpu":  # Inductor would take a minute to build its C++.
         from torch._dynamo.backends.debugging import aot_eager
 
-        monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: aot_eager)
+        monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda _, *graph: aot_eager(*graph))
     model = randomized(nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True)).to(DEVICE)
     ours = nn.Sequential(copy.deepcopy(model))
     ours.forward = torch.compile(lambda x: ours[0](x), backend="torchweld", fullgraph=True)

@@ -111,10 +111,6 @@ def under_dispatch_mode() -> bool:
     return not all(getattr(mode, "_torchweld_passive", False) for mode in modes)
 
 
-def innermost_function_mode() -> Any:
-    return torch.overrides._get_current_function_mode()
-
-
 # Newer versions of torch rename these two. Builds without torch.distributed have neither name.
 all_gather_single: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
 reduce_scatter_single: Any = getattr(dist, "reduce_scatter_single", None) or getattr(

@@ -45,6 +45,8 @@ def _spelling(node: Node) -> str:
         return ""
     if target is getattr:
         return str(node.args[1])
+    if target is torch.ops.aten.mT or target is torch.ops.aten.numpy_T:  # How newer versions spell the attributes.
+        return target.__name__.removeprefix("numpy_")
     # A function that wraps torch's has its name, and may do anything.
     if getattr(target, "__module__", None) in _TORCH_MODULES and not hasattr(target, "__wrapped__"):
         return getattr(target, "__name__", "")

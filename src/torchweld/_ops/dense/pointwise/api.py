@@ -45,7 +45,8 @@ def bias_activation(
     Args:
         input: `[..., features]`.
         bias: `[features]`, or None.
-        activation: "gelu" (exact), "gelu_tanh", "relu", "silu", "sigmoid", "tanh" or "identity".
+        activation: "gelu" (exact), "gelu_tanh", "quick_gelu", "relu", "squared_relu", "relu6", "leaky_relu" (with a
+            slope of 0.01), "hardswish", "silu", "sigmoid", "tanh" or "identity".
         dropout_p: The share of the result that is dropped.
         training: If False, there is no dropout.
     """

@@ -16,7 +16,7 @@ _STEPS = 8
 @triton.jit
 def _row_scale(sample_scale: tl.tensor, row: tl.tensor, rows: tl.tensor, sample_rows: tl.tensor) -> tl.tensor:
     # Dividing in 64 bits would take as long as the row's loads.
-    if rows < 2**31:
+    if rows <= 2**31 - 1:
         sample = (row.to(tl.uint32) // sample_rows.to(tl.uint32)).to(tl.int64)
     else:
         sample = row // sample_rows
