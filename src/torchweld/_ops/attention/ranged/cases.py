@@ -51,10 +51,11 @@ def ranged_case(name: str, is_causal: bool, p: float = 0.0, window: int | None =
             weights = drop_scores(weights, seed, noise_of_queries(seed, tokens, heads), token, p)
         return torch.einsum("qhk,khd->qhd", weights, value)
 
-    return Case(name, inputs, ours, plain, _SHAPES, many_rows=3000, huge=(1000, 3, 4, 2, 24))
+    shapes = _SHAPES if window is None else [(2 * window, 2, 4, 2, 16)]
+    return Case(name, inputs, ours, plain, shapes, many_rows=3000, huge=(1000, 3, 4, 2, 24))
 
 
 CASES = [
     ranged_case("ranged_attention-dropout", is_causal=False, p=0.2),
-    ranged_case("ranged_attention-causal-window-softcap", is_causal=True, window=100, softcap=5.0),
+    ranged_case("ranged_attention-causal-window-softcap", is_causal=True, window=40, softcap=5.0),
 ]

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchweld._core.attention_kernels import slab_width, strided
+from torchweld._core.cards import card_of
 from torchweld._core.launch import Kernel, cdiv, register_limit
 from torchweld._core.precision import dot_precision
 from torchweld._ops.attention.ranged.flash_kernels import (
@@ -22,15 +23,21 @@ _TILES = {
     ranged_attention_backward_query_kernel: {64: (64, 32, 4, 3, 168), 128: (64, 64, 4, 2, 255)},
     ranged_attention_backward_key_value_kernel: {64: (32, 64, 4, 3, 168), 128: (32, 64, 4, 3, 255)},
 }
+# On sm_90, two warpgroups that share each tile of a wide head are faster.
+_SM_90_TILES = {
+    ranged_attention_backward_query_kernel: {128: (128, 64, 8, 3, 255)},
+    ranged_attention_backward_key_value_kernel: {128: (64, 128, 8, 3, 255)},
+}
 
 
 @functools.cache
-def _tiling(kernel: Kernel, size: int, itemsize: int) -> dict[str, int]:
+def _tiling(kernel: Kernel, size: int, itemsize: int, capability: int) -> dict[str, int]:
     """A smaller card may get fewer stages."""
     block = slab_width(size, itemsize)
     if size > 128 or itemsize == 4:
         return {"QUERIES": 32, "KEYS": 32, "BLOCK": block, "num_warps": 4, "num_stages": 1}
-    queries, keys, warps, stages, registers = _TILES[kernel][max(block, 64)]
+    tiles = _TILES[kernel] | (_SM_90_TILES.get(kernel, {}) if capability == 90 else {})
+    queries, keys, warps, stages, registers = tiles[max(block, 64)]
     options = {"num_warps": warps, "num_stages": stages, **register_limit(registers)}
     return {"QUERIES": queries, "KEYS": keys, "BLOCK": block, **options}
 
@@ -49,7 +56,7 @@ class _Problem:
         self.constants = {"PRECISION": dot_precision() if self.itemsize == 4 else "ieee", **sizes}
 
     def launch(self, kernel: Kernel, *own: Any) -> None:
-        tiling = _tiling(kernel, self.size, self.itemsize)
+        tiling = _tiling(kernel, self.size, self.itemsize, card_of(own[0].device).capability)
         if kernel is ranged_attention_backward_key_value_kernel:
             tiles = cdiv(self.tokens, tiling["KEYS"]) * self.key_heads
         else:
