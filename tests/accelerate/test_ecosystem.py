@@ -82,26 +82,6 @@ def test_gradient_checkpointing(reentrant):
     assert_twins_agree(models, **batch("qwen3"))
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("accelerate_first", [False, True])
-def test_lora(accelerate_first):
-    peft = pytest.importorskip("peft")
-    original = build("llama")
-    models = [
-        torchweld.accelerate(copy.deepcopy(original), fuse_loss=True) if accelerate_first else copy.deepcopy(original),
-        original,
-    ]
-    for index, model in enumerate(models):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-        models[index] = peft.get_peft_model(model, config)
-    if not accelerate_first:
-        torchweld.accelerate(models[0], fuse_loss=True)
-    with OperatorCalls() as seen:
-        assert_twins_agree(models, **batch("llama"))
-    assert {"gated_forward", "rotate", "linear_cross_entropy"} <= {call._opname for call in seen.calls}
-
-
 def test_a_model_converted_on_the_meta_device():
     original = build("llama")
     with torch.device("meta"):

@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     int: "SymInt",
     Sequence[int]: "SymInt[]",
     float: "float",
+    Sequence[float]: "float[]",
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",

@@ -83,7 +83,8 @@ class Follower:
         raise _mixes(node)
 
     def _follow_step(self, node: Node, with_tokens: list[Node]) -> Axes:
-        operands = [node.kwargs.get(name) for name in getattr(node.target, "token_arguments", ())]
+        given = [node.kwargs.get(name) for name in getattr(node.target, "token_arguments", ())]
+        operands = [operand for one in given for operand in (one if isinstance(one, tuple) else [one])]
         if not set(with_tokens) <= set(operands) or node.kwargs.get("sample_scale") is not None:
             raise _mixes(node)
         axes = self._broadcast(node, [operand for operand in operands if isinstance(operand, Node)])

@@ -15,6 +15,7 @@ from torchweld._accelerate.patterns import (
     convolutions,
     feed_forward,
     linears,
+    lora,
     norms,
     passthrough,
     projections,
@@ -43,6 +44,7 @@ PATTERNS: tuple[Pattern, ...] = (
     convolutions.max_pools,
     linears.linear_layers,
     # Steps absorb their neighbours.
+    lora.adapters,
     channel_norms.sums_and_activations,
     convolutions.pointwise_convolutions,
     convolutions.biases,
@@ -52,6 +54,7 @@ PATTERNS: tuple[Pattern, ...] = (
     activations.in_memory_order,
     feed_forward.biases,
     residuals.residual_norms,
+    lora.gated_inputs,
     feed_forward.gated_layers,
     projections.joined_projections,
     projections.sibling_projections,

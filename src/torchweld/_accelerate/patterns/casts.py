@@ -13,9 +13,10 @@ from torchweld._accelerate.graph.shapes import fake, is_contiguous, is_dense
 from torchweld._accelerate.patterns.linears import is_weight
 from torchweld._accelerate.steps.attention import attention, multi_head_context
 from torchweld._accelerate.steps.linear import cast_weights, gated_linear, linear, project
+from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
 
-_LAYERS = linear, project, gated_linear
+_LAYERS = linear, project, gated_linear, adapted_layers
 _MOVES = ops.VIEWS | {"contiguous", "roll"}
 
 
@@ -66,7 +67,7 @@ def narrow_results(graph: LayerGraph) -> None:
 
 
 def _parameters(step: Node) -> tuple[Any, Any]:
-    if step.target is project:
+    if is_step(step, project, adapted_layers):
         return step.kwargs["weights"], step.kwargs["biases"]
     return (step.kwargs["weight"],), (step.kwargs["bias"],)
 

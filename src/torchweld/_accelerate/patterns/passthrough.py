@@ -14,6 +14,7 @@ from torchweld._accelerate.patterns.projections import as_projections
 from torchweld._accelerate.steps.elementwise import add_residual
 from torchweld._accelerate.steps.images import batch_norm, depthwise
 from torchweld._accelerate.steps.linear import linear, project
+from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
 
 
@@ -36,8 +37,9 @@ def residual_gradients(graph: LayerGraph) -> None:
             graph.update(found[0], **{found[1]: graph.result(step, 1, fake(input))})
     for step in graph.steps(depthwise):
         _through_depthwise(graph, step)
-    for step in graph.steps(linear, project):
-        _through_product(graph, step)
+    for step in graph.steps(linear, project, adapted_layers):
+        if not step.kwargs.get("activation"):
+            _through_product(graph, step)
 
 
 def _through_depthwise(graph: LayerGraph, step: Node) -> None:

@@ -16,10 +16,11 @@ from torchweld._accelerate.steps.attention import attention, multi_head_context,
 from torchweld._accelerate.steps.elementwise import add_residual, gate
 from torchweld._accelerate.steps.layout import restride
 from torchweld._accelerate.steps.linear import gated_linear, linear, project
+from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
 
 # Their results are contiguous or loose, however their inputs are laid out.
-_INDIFFERENT = linear, project, gated_linear, gate, attention, multi_head_context, rotary
+_INDIFFERENT = linear, project, gated_linear, adapted_layers, gate, attention, multi_head_context, rotary
 
 
 def _final_users(node: Node, views: list[Node]) -> list[tuple[Node, Node]]:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from torchweld._bench.benchmark import op_benchmark
 from torchweld._bench.cases import CASES
+from torchweld._ops.dense.lora.cases import FROZEN_GATED
 
 
 def _liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -22,5 +23,12 @@ BENCHMARKS = [
     ),
     op_benchmark(
         "mlp", "ReLU MLP 480-1024-1024-512-256, batch 65536", CASES["mlp-relu"], (65536, 480, 1024, 1024, 512, 256), {}
+    ),
+    op_benchmark(
+        "lora",
+        "SwiGLU and a frozen 8192 x 2048 layer with an adapter of rank 16, 2048 rows",
+        FROZEN_GATED,
+        (2048, 8192, 2048, 16),
+        {},
     ),
 ]

@@ -80,7 +80,7 @@ class Projections(Function):
         passed = grads[-1] if len(grads) > len(widths) else None
         total = None if passed is None else as_matrix(passed.contiguous())
         dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, needs, strict=True)]
-        layers = _Layers(input, ctx.input_dtype if ctx.needs_input_grad[0] else None, total)
+        layers = LayerGradients(input, ctx.input_dtype if ctx.needs_input_grad[0] else None, total)
         grads = grads[: len(widths)]
         if rectified is not None and grads[0] is not None:
             grad, grad_bias, _ = pointwise_backward(
@@ -116,7 +116,7 @@ def _packed(grads: Sequence[Any], dtypes: list[Any], count: int) -> tuple[Tensor
     return side_by_side(parts, dtypes[-1])
 
 
-class _Layers:
+class LayerGradients:
     """Works out the gradients of one layer after another.
 
     Attributes:
