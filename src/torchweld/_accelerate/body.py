@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import is_step
 from torchweld._accelerate.graph.shapes import fake
+from torchweld._accelerate.rehearsal import rehearsed_at_first
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
@@ -81,7 +82,7 @@ class Body:
         used = {used for node in (*inside, graph.output_node()) for used in node.all_input_nodes}
         inputs = [*first, *(node for node in graph.nodes if node in before and node in used and node not in first)]
         self.prologue = extract(graph, placeholders, before, inputs)
-        self.run = extract(graph, inputs, set(inside), outputs)
+        self.run = rehearsed_at_first(extract(graph, inputs, set(inside), outputs))
         stays = [_runs_outside(node) or (node.op == "placeholder" and not is_argument(node)) for node in inputs]
         is_tensor = [ops.is_tensor(node) or _runs_outside(node) for node in inputs]
         self.weights = [index for index in range(len(inputs)) if is_tensor[index] and stays[index]]

@@ -18,6 +18,7 @@ from torchweld._accelerate.options import Options
 from torchweld._accelerate.packing import Unpackable
 from torchweld._accelerate.packing.layer import PackedLayer
 from torchweld._accelerate.patterns import PATTERNS
+from torchweld._accelerate.rehearsal import rehearsed_at_first
 
 _NOT_LEFT = ops.VIEWS | ops.PRODUCTS | ops.CONVOLUTIONS | {"contiguous", "empty", "sdpa", "embedding"}
 _PLAIN_TENSORS = Tensor, torch.nn.Parameter
@@ -83,12 +84,12 @@ class Program:
         self.left = {path: ", ".join(names) for path, names in left.items()}
         self.declined = graph.declined
         self.draws_masks = any(step.kwargs.get("p") for step in graph.steps())
-        self._module = module
+        self._forward = rehearsed_at_first(module.forward)
         self._body = Body(module.graph) if options.graphs else None
         self._packed = _packed(graph) if options.pack else ""
 
     def __call__(self, *inputs: Any) -> Any:
-        return self.guarded(self._module.forward, *inputs)
+        return self.guarded(self._forward, *inputs)
 
     def guarded(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """Calls a function that runs the graph's nodes."""

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchweld._core import builds
 from torchweld._core.backend import interpreting
 from torchweld._core.cards import card_of
-from torchweld._core.versions import build_launcher_meanwhile, direct_launch
+from torchweld._core.versions import direct_launch, watch_builds
 
 # On AMD cards Triton also specializes on the size of each tensor's storage, which `_describe` does not track.
 _REUSE_COMPILED = torch.version.hip is None
@@ -23,6 +24,22 @@ _DEFAULT_STAGES = 3  # Triton's, for a loop with a matrix product.
 
 # The launch option under which `tl.device_assert` fires.
 WITH_ASSERTS = {"debug": True}
+
+
+class _Pointer:
+    """All that Triton reads of a tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self._address = tensor.dtype, tensor.data_ptr()
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+def _as_pointers(argument: Any) -> Any:
+    if type(argument) is tuple:
+        return tuple(map(_as_pointers, argument))
+    return _Pointer(argument) if isinstance(argument, Tensor) else argument
 
 
 def _describe(arguments: Sequence[Any], positions: Sequence[int], key: list[Any]) -> list[Any]:
@@ -37,7 +54,7 @@ def _describe(arguments: Sequence[Any], positions: Sequence[int], key: list[Any]
         elif kind is tuple:
             key.append(-len(argument))
             values[position] = tuple(_describe(argument, range(len(argument)), key))
-        elif kind is Tensor or issubclass(kind, Tensor):
+        elif kind is Tensor or issubclass(kind, (Tensor, _Pointer)):
             address = values[position] = argument.data_ptr()
             key.append((argument.dtype,) if address & 15 else argument.dtype)
         else:
@@ -67,6 +84,7 @@ class Kernel:
         self._constant_slots = [None for parameter in parameters.values() if parameter.annotation is tl.constexpr]
         self._specialized = [index for index, entry in enumerate(parameters.values()) if entry.annotation is tl.tensor]
         self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._started: dict[tuple[Any, ...], builds.Build] = {}
 
     @classmethod
     def named(cls, name_variant: Callable[..., str]) -> Callable[[Callable[..., None]], "Kernel"]:
@@ -102,8 +120,25 @@ class Kernel:
                     "Set TORCHWELD_BACKEND=torch to run torch's ops instead."
                 )
 
+    def _start_build(self, device: int, arguments: Sequence[Any], constants: Mapping[str, Any]) -> builds.Build:
+        """Leaves the variant in Triton's cache. Any error shows again in `build`."""
+        description, arguments = [device, *constants, *constants.values()], _as_pointers(tuple(arguments))
+        _describe(arguments, self._specialized, description)
+
+        def build() -> None:
+            with torch.cuda.device(device):
+                watch_builds(self.jit, device, builds.note_parsed)
+                self.jit.warmup(*arguments, grid=(1,), **{**constants, **_OPTIONS})
+
+        if (key := tuple(description)) not in self._started:
+            self._started[key] = builds.start(build)
+        return self._started[key]
+
     def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
         if programs == 0:
+            return
+        if builds.STATE.is_rehearsing:
+            self._start_build(arguments[0].get_device(), arguments, constants)
             return
         if interpreting():
             self.jit[(programs,)](*arguments, **constants)
@@ -118,7 +153,8 @@ class Kernel:
         key = tuple(description)
         known = self._compiled.get(key)
         if known is None:
-            build_launcher_meanwhile(self.jit, device)
+            if _REUSE_COMPILED:
+                builds.wait_for(self._start_build(device, arguments, constants))
             compiled, fitted = self.build(arguments, constants)
             self.jit[(programs,)](*arguments, **fitted)
             if _REUSE_COMPILED:

@@ -1,9 +1,11 @@
 """Everything that depends on the version of torch or Triton."""
 
 import contextlib
+import functools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -38,21 +40,56 @@ def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     return launcher.launch, (compiled.function, *modes, None, None, *metadata)
 
 
-def build_launcher_meanwhile(jit: Any, device: int) -> None:
-    """Triton 3.6 compiles a kernel and then a C launcher for it, which takes as long. This has it do both at once."""
+@functools.cache
+def _launcher_builds() -> tuple[ThreadPoolExecutor, dict[str, Future[Any]]]:
+    return ThreadPoolExecutor(16, "torchweld-launcher"), {}
+
+
+def _start_launcher(source: Any) -> Future[Any]:
+    """Only for the file that it leaves in Triton's cache. Having no metadata, it fails after that."""
     import triton
 
-    if not _has_launcher_per_kernel():
-        return
+    pool, started = _launcher_builds()
+    signature = re.sub(r"\*\w+", "*", str([*source.signature.values()]))
+    if signature not in started:
+        started[signature] = pool.submit(triton.runtime.driver.active.launcher_cls, source, None)
+    return started[signature]
 
-    def compile_both(source: Any, **options: Any) -> Any:
-        # Only for the file that it leaves in Triton's cache. Having no metadata, it fails after that.
-        with ThreadPoolExecutor(1) as helper:
-            helper.submit(triton.runtime.driver.active.launcher_cls, source, None)
+
+def watch_builds(jit: Any, device: int, when_parsed: Callable[[], None]) -> None:
+    """Has each build that misses Triton's cache call `when_parsed` once its Python part is over.
+
+    Triton 3.6 compiles a kernel and then a C launcher for it, which takes as long. This also has it do both at once.
+    """
+    import triton
+
+    def compile_watched(source: Any, **options: Any) -> Any:
+        make_ir, launchers = source.make_ir, []
+
+        def parse(*arguments: Any, **keywords: Any) -> Any:
+            launchers.extend([_start_launcher(source)] if _has_launcher_per_kernel() else [])
+            module = make_ir(*arguments, **keywords)
+            when_parsed()
+            return module
+
+        source.make_ir = parse
+        try:
             return triton.compile(source, **options)
+        finally:
+            del source.make_ir
+            for launcher in launchers:
+                launcher.exception()
 
     jit.device_caches[device]  # The first use of a device sets `compile`.
-    jit.compile = compile_both
+    jit.compile = compile_watched
+
+
+def start_triton() -> None:
+    """What Triton does before its first build: it hashes its own files, and compiles its C helpers."""
+    import triton
+
+    triton.runtime.cache.triton_key()
+    triton.runtime.driver.active  # noqa: B018
 
 
 def constant_under_compile(function: _Function) -> _Function:
