@@ -15,6 +15,7 @@ MODES = {
     "bf16, master": (torch.bfloat16, {"precision": "master"}),
     "bf16, remainder": (torch.bfloat16, {"precision": "remainder"}),
     "bf16, remainder, bf16 moments": (torch.bfloat16, {"precision": "remainder", "state_dtype": torch.bfloat16}),
+    "bf16, remainder, 8-bit moments": (torch.bfloat16, {"precision": "remainder", "state_dtype": torch.int8}),
     "bf16, stochastic": (torch.bfloat16, {"precision": "stochastic"}),
 }
 
@@ -41,4 +42,4 @@ if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
     for name, mode in MODES.items():
         final_loss, size = train(*mode, steps)
-        print(f"{name:30} loss {final_loss:.4f}  {size:.0f} bytes a parameter")
+        print(f"{name:30} loss {final_loss:.4f}  {size:.3g} bytes a parameter")

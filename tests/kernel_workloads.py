@@ -23,11 +23,15 @@ def run_ops(device, dtype):
 
 
 def run_optimizers(device, dtype):
+    from torchweld._engine.newton_schulz_kernels import symmetric_product  # It imports Triton.
+
     builders = [
         lambda params: optim.AdamW(params, max_grad_norm=1.0, precision="remainder", amsgrad=True, clip_sigmas=3.0),
         lambda params: optim.LAMB(params, precision="master", saturate=1.0, zero_nonfinite=True),
         lambda params: optim.LARC(optim.SGD(params, momentum=0.9, nesterov=True, precision="stochastic")),
         lambda params: optim.NovoGrad(params, norm_type=float("inf")),
+        lambda params: optim.AdamW(params, state_dtype=torch.int8),
+        lambda params: optim.Muon(params[:1]),
         optim.Adagrad,
         optim.Adafactor,
     ]
@@ -36,6 +40,8 @@ def run_optimizers(device, dtype):
         for param in params:
             param.grad = torch.ones_like(param)
         build(params).step()
+    square = torch.ones(1, 8, 8, dtype=torch.float16, device=device)
+    symmetric_product(square, square, (1.0, 2.0, 3.0))
 
 
 def run_pruning(device, dtype):

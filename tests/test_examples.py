@@ -34,7 +34,12 @@ def test_every_example_has_a_test():
 
 
 def test_bf16_weights(run):
-    assert numbers(r"(\d+) bytes", run("bf16_weights.py", 2)) == [12, 6, 14, 12, 8, 6]
+    assert numbers(r"(\S+) bytes", run("bf16_weights.py", 2)) == [12, 6, 14, 12, 8, 6.13, 6]
+
+
+def test_int8_moments(run):
+    adamw, adamw_8bit, muon, muon_8bit = numbers(r"loss (\S+)", run("int8_moments.py", 4, 16))
+    assert (adamw_8bit, muon_8bit) == pytest.approx((adamw, muon), abs=0.002)
 
 
 def test_finetune(run):

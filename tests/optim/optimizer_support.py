@@ -1,6 +1,7 @@
 """Parameters, gradients and optimizers for the optimizer tests."""
 
 import functools
+import io
 
 import pytest
 import torch
@@ -59,6 +60,13 @@ def snapshot(optimizer):
     return [
         [param.detach().clone(), {k: v.clone() for k, v in optimizer.state.get(param, {}).items()}] for param in params
     ]
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def assert_follows(actual, expected, tolerance=2e-6):

@@ -1,23 +1,24 @@
 """State dicts: resuming, moving to and from torch.optim, and refusing what does not fit."""
 
-import io
-
 import pytest
 import torch
-from optimizer_support import FEW_SHAPES, SHAPES, assert_follows, copies, every_optimizer, parameters, snapshot, train
+from optimizer_support import (
+    FEW_SHAPES,
+    SHAPES,
+    assert_follows,
+    copies,
+    every_optimizer,
+    parameters,
+    snapshot,
+    through_a_file,
+    train,
+)
 from support import assert_same
 
 from torchweld import optim
 
 TWINS = [("Adam", {"amsgrad": True}), ("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5}), ("SGD", {})]
 TWINS += [("Adagrad", {"lr_decay": 0.2}), ("Adafactor", {})]
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 @every_optimizer

@@ -1,5 +1,6 @@
 """What only a GPU can show of the optimizers: graphs, syncs, streams and huge tensors."""
 
+import functools
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from optimizer_support import assert_follows, every_optimizer, give_gradients, parameters, snapshot, train
 from support import DEVICE, assert_same, capture, no_sync
 
-from torchweld import optim
+from torchweld import CapturedStep, optim
 from torchweld.optim import multi_tensor
 
 pytestmark = pytest.mark.gpu
@@ -40,6 +41,29 @@ def test_each_replay_reads_the_current_rate(make, tensor_lr):
         for index in range(4):
             graph.replay() if graphed and index != 2 else step()
             scheduler.step()
+        runs.append(snapshot(optimizer))
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
+def test_muon_replays_as_it_runs_and_never_syncs(state_dtype):
+    runs = []
+    for wrap in (CapturedStep, functools.partial):
+        *matrices, vector = parameters([(1024, 2048), (50, 100), (2, 3, 5), (5000,)])
+        groups = [{"params": matrices}, {"params": [vector], "use_muon": False}]
+        optimizer = optim.Muon(groups, lr=0.05, max_grad_norm=9.0, state_dtype=state_dtype)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def step(optimizer=optimizer):
+            backward(optimizer)
+            optimizer.step()
+
+        run = wrap(step)
+        for _ in range(5):
+            run()
+            scheduler.step()
+        with no_sync():
+            step()
         runs.append(snapshot(optimizer))
     assert_same(*runs)
 

@@ -215,3 +215,10 @@ def test_zero_nonfinite_reads_bad_elements_as_zero(backend):
         optim.AdamW(params, zero_nonfinite=params is ours, max_grad_norm=1.0).step()
     assert_follows(ours, expected)
     assert not torch.equal(ours[0], parameters()[0])
+
+
+@pytest.mark.parametrize("shapes", [[(70, 136), (2, 65, 130), (3, 8)], [(40, 2, 3, 3), (5, 9)]], ids=["tiles", "lines"])
+def test_adafactor_sums_rows_and_columns_of_any_matrices(shapes, poison):
+    ours, theirs = (kind.Adafactor(parameters(shapes)) for kind in (optim, torch.optim))
+    assert_follows(train(ours, 1), train(theirs, 1))
+    torch.testing.assert_close(list(ours.state.values()), list(theirs.state.values()), check_device=False)

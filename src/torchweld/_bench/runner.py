@@ -25,7 +25,7 @@ class NoContender(Exception):
 
 def new_report() -> dict[str, Any]:
     versions = {"torchweld": __version__, "torch": torch.__version__, "triton": importlib.metadata.version("triton")}
-    for peer in ("liger", "torchao", "timm", "transformers", "peft"):
+    for peer in ("liger", "flashoptim", "torchao", "timm", "transformers", "peft"):
         if installed(peer):
             distribution = "liger-kernel" if peer == "liger" else peer
             versions[distribution] = importlib.metadata.version(distribution)

@@ -13,7 +13,7 @@ from torchweld._core.versions import constant_under_compile, under_dispatch_mode
 
 
 @constant_under_compile
-def _accumulates_in_fp16(device: torch.device, dtype: torch.dtype) -> bool:
+def accumulates_in_fp16(device: torch.device, dtype: torch.dtype) -> bool:
     """The user has asked for fp16's speed, and torch then writes only fp16."""
     return dtype == torch.float16 and device.type == "cuda" and torch.backends.cuda.matmul.allow_fp16_accumulation
 
@@ -23,7 +23,7 @@ def _takes_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
     """Torch's own rule for a product of 16-bit operands with an fp32 result."""
     if device.type != "cuda" or (card := card_of(device)).is_rocm:
         return False
-    return card.has_bf16 if dtype == torch.bfloat16 else not _accumulates_in_fp16(device, dtype)
+    return card.has_bf16 if dtype == torch.bfloat16 else not accumulates_in_fp16(device, dtype)
 
 
 def _writes_fp32(operand: Tensor, dtype: torch.dtype) -> bool:
@@ -55,7 +55,7 @@ def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.mm(left, right)
     if _writes_fp32(left, dtype):
         return torch.mm(left, right, out_dtype=dtype)
-    if _accumulates_in_fp16(left.device, left.dtype):
+    if accumulates_in_fp16(left.device, left.dtype):
         return torch.mm(left, right).to(dtype)
     wide = torch.promote_types(left.dtype, dtype)
     return torch.mm(left.to(wide), right.to(wide)).to(dtype)
@@ -63,7 +63,7 @@ def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.0) -> None:
     """`total = beta * total + left @ right`. With a beta of 0, `total` is not read."""
-    if under_dispatch_mode() or (left.dtype != total.dtype and _accumulates_in_fp16(left.device, left.dtype)):
+    if under_dispatch_mode() or (left.dtype != total.dtype and accumulates_in_fp16(left.device, left.dtype)):
         term = product(left, right, total.dtype)
         total.copy_(term if beta == 0 else term.add_(total, alpha=beta))
     elif left.dtype == total.dtype:
@@ -72,6 +72,13 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor, beta: float = 1.0) 
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
+
+
+def batched_product_(out: Tensor, left: Tensor, right: Tensor, beta: float = 0.0, alpha: float = 1.0) -> Tensor:
+    """`out = beta * out + alpha * left @ right` for batches of matrices. With a beta of 0, `out` is not read."""
+    if out.is_cpu and out.itemsize == 2:  # Few CPUs multiply 16-bit numbers at any speed.
+        return out.copy_(batched_product_(out.float(), left.float(), right.float(), beta, alpha))
+    return torch.baddbmm(out, left, right, beta=beta, alpha=alpha, out=out)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

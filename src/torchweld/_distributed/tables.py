@@ -223,6 +223,8 @@ class ShardedEmbeddingTables(torch.nn.Module):
             options = [one for one in optimizer.param_groups if any(param is weight for param in one["params"])]
             if not isinstance(optimizer, FusedOptimizer) or not options:
                 raise ValueError("optimizer must be one of torchweld.optim's, and hold these tables")
+            if options[0].get("state_dtype") == torch.int8:
+                raise ValueError("8-bit moments cannot be viewed by table: use another state_dtype for the tables")
             for name, value in optimizer._complete_state(weight, options[0]).items():
                 parts = (
                     self._by_table(group, value) if value.dim() else dict.fromkeys(self._by_table(group, weight), value)

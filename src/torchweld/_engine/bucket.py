@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchweld._core.backend import KERNEL_DTYPES, use_kernels
 from torchweld._core.sharding import Sharding, check_placed_alike, is_sharded, local, sharding_of
-from torchweld._engine import reference
+from torchweld._engine import reference, tables
+from torchweld._engine.quantization import CODE_DTYPES, scale_name
 from torchweld._engine.rule import NO_FLAGS, Flags, Rule, Spread, Sweep
 
 
@@ -54,6 +55,8 @@ class Bucket:
         self.rows = [member.row for member in members]
         self.shapes = [member.tensors["target"].shape for member in members]
         self.local_shapes = [local(member.tensors["target"]).shape for member in members]
+        self.local_strides = [local(member.tensors["target"]).stride() for member in members]
+        self.placements = [getattr(member.tensors["target"], "placements", ()) for member in members]
         self.controls = Controls()
         self._places = self._backend.places(self.rows, self.identities, self.device)
         self._columns: dict[str, Any] = {}
@@ -69,6 +72,10 @@ class Bucket:
         """Adds or replaces a column. The caller keeps the tensors alive."""
         self._columns[name] = self._backend.column(tensors, self._columns[name].sizes if same_sizes else None)
 
+    def move(self, name: str, addresses: Sequence[int]) -> None:
+        """Points a column on the kernels at like tensors elsewhere. `addresses` are those of the caller's list."""
+        self._columns[name].move([addresses[slot] for slot in self.slots])
+
     def update(self, rule: Rule, **columns: Any) -> None:
         """Writes the rule's result to the target. The keywords are those of `_run`."""
         self._run(rule, 0, False, **columns)
@@ -81,12 +88,25 @@ class Bucket:
         return sums
 
     def line_sums(self, name: str, shapes: Sequence[tuple[int, int, int]]) -> Tensor:
-        """Sums the middle axis of each local tensor, seen in its shape, end to end. Gradients are squared first."""
-        run: Any = reference.line_sums
-        if self.on_kernels:
-            from torchweld._engine.line_kernels import line_sums as run
+        """Sums the middle axis of each local tensor, seen in its shape, end to end."""
+        return self._lines().line_sums(self._columns[name], shapes, False, self.flags, None, None)
+
+    def factor_sums(self, shapes: Sequence[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+        """The sums of each row and of each column of the squared local gradients, seen as batches of matrices."""
         scales = self._here(self.controls.unscale), self._here(self.controls.clip)
-        return run(self._columns[name], shapes, name == "grad", self.flags, *scales)
+        return self._lines().factor_sums(self._columns["grad"], shapes, self.flags, *scales)
+
+    def counts(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Some whole numbers for each member, as a rule takes them in `sums`."""
+        flat = tables.integers([count for row in rows for count in row], self.device)
+        return flat.view(len(rows), -1).to(self.dtype)
+
+    def _lines(self) -> Any:
+        if not self.on_kernels:
+            return reference
+        from torchweld._engine import line_kernels
+
+        return line_kernels
 
     def _here(self, scalar: Tensor | None) -> Tensor | None:
         return scalar if scalar is None or scalar.device == self.device else scalar.to(self.device)
@@ -118,6 +138,7 @@ class Bucket:
             controls.numbers(self.device, self.dtype) if controls.numbers else None, controls.names,
             self._here(controls.unscale) if is_gradient else None, self._here(controls.clip) if is_gradient else None,
             self._here(controls.skip), terms, largest,
+            tuple(columns[name] for name in map(scale_name, state) if name in columns),
         )  # fmt: skip
         return self._backend.run(sweep)
 
@@ -131,7 +152,7 @@ def _fits_kernels(member: Member, row_major: bool) -> bool:
     tensors = [local(tensor) for tensor in member.tensors.values()]
     target = tensors[0]
     if not use_kernels(target) or any(
-        tensor.dtype not in (*KERNEL_DTYPES, torch.int16, torch.bool) for tensor in tensors
+        tensor.dtype not in (*KERNEL_DTYPES, *CODE_DTYPES, torch.int16, torch.bool) for tensor in tensors
     ):
         return False
     if any(map(Tensor.is_neg, tensors)):

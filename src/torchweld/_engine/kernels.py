@@ -1,10 +1,7 @@
 """The multi-tensor kernel. Each program finds its tensor in a table and takes one chunk of it."""
 
-import dis
-import functools
 import itertools
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._core.launch import Kernel, cdiv
-from torchweld._engine import kernel_math, observers, tables
-from torchweld._engine.rounding_kernels import join_weight, nearest, split_remainder, stochastic
-from torchweld._engine.rule import Sweep, preprocess_gradient, record_type
+from torchweld._engine import observers, tables
+from torchweld._engine.rule import Sweep, record_type
+from torchweld._engine.rule_kernels import MOST_TERMS, apply_masked, apply_wide, compile_rule, merge_terms, reduce_terms
 
-CHUNK, WARPS = 4096, 8
-_MOST_TERMS = tl.constexpr(4)
+_TILING = {"CHUNK": 4096, "BLOCK": 4096, "STAGES": 1, "num_warps": 8}
+# With 8-bit state, arithmetic takes nearly as long as memory. So a program prefetches blocks while it works on others.
+_QUANTIZED_TILING = {"CHUNK": 16384, "BLOCK": 1024, "STAGES": 3, "num_warps": 4}
 # The rules that serve several ops, by what a reader of a profile would look for.
 _OP_NAMES = {"square_gradient": "l2_norm", "absolute_gradient": "max_norm", "take_gradient": "scale_copy"}
 
@@ -27,19 +25,6 @@ def op_name(rule: Any) -> str:
     """The first words of the name of a kernel that runs this compiled rule."""
     name = rule.fn.__name__.lstrip("_").removesuffix("_rule").removesuffix("_step")
     return _OP_NAMES.get(name, name)
-
-
-@functools.cache
-def compile_rule(function: Callable[..., Any]) -> Any:
-    """The same source as a Triton function, in which `torch` means `kernel_math`."""
-    scope = {"__name__": function.__module__, "tl": tl, "torch": kernel_math, "Any": tl.tensor}
-    for name in {step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"}:
-        if isinstance(helper := function.__globals__.get(name), types.FunctionType):
-            scope[name] = compile_rule(helper)
-    return triton.jit(types.FunctionType(function.__code__, scope, function.__name__))
-
-
-preprocess = compile_rule(preprocess_gradient)
 
 
 class Column:
@@ -52,14 +37,18 @@ class Column:
         # Viewed as the tensors' dtype, the table tells the kernel what its addresses point to.
         dtype = torch.int8 if tensors[0].dtype == torch.bool else tensors[0].dtype
         self.addresses = tables.integers(tables.addresses_of(tensors), self.device).view(dtype)
+        self._chunks: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
-    @functools.cached_property
-    def chunks(self) -> tuple[Tensor, Tensor, Tensor]:
+    def move(self, addresses: Sequence[int]) -> None:
+        self.addresses = tables.integers(addresses, self.device).view(self.addresses.dtype)
+
+    def chunks(self, length: int) -> tuple[Tensor, Tensor, Tensor]:
         """Each chunk's tensor, each tensor's first chunk (and the end of the last), and each tensor's size."""
-        counts = [cdiv(size, CHUNK) for size in self.sizes]
-        firsts = [0, *itertools.accumulate(counts)]
-        device = self.device
-        return tables.owners(counts, device), tables.integers(firsts, device), tables.integers(self.sizes, device)
+        if length not in self._chunks:
+            counts, device = [cdiv(size, length) for size in self.sizes], self.device
+            firsts = tables.integers([0, *itertools.accumulate(counts)], device)
+            self._chunks[length] = tables.owners(counts, device), firsts, tables.integers(self.sizes, device)
+        return self._chunks[length]
 
 
 column = Column
@@ -83,96 +72,6 @@ def load_scale(pointer: tl.tensor) -> tl.tensor:
     return scale
 
 
-@triton.jit
-def _merge(totals: tl.tensor, more: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    if LARGEST:
-        merged = tl.maximum(totals, more, tl.PropagateNan.ALL)
-    else:
-        merged = totals + more
-    return merged
-
-
-@triton.jit
-def _reduce(terms: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    if LARGEST:
-        # Compared as integers, non-negative floats keep their order, and a NaN beats them all.
-        total = tl.max(terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0).to(tl.float32, bitcast=True)
-    else:
-        total = tl.sum(terms, 0)
-    return total
-
-
-@triton.jit
-def _broadcast(spread: tl.tuple, start: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """With no mask, spans and periods are multiples of four, so four elements share their divisions."""
-    source, span, lane = spread[0], spread[1], tl.arange(0, COUNT)
-    run: tl.constexpr = 4 if mask is None else 1
-    first = tl.cast(start, span.dtype) + lane // run * run
-    if len(spread) == 2:
-        pointer = source + first // span
-    elif mask is None:
-        pointer = tl.multiple_of(source, 16) + (first // span * spread[2] + first % spread[2]) // 4 * 4 + lane % 4
-    else:
-        pointer = source + first // span * spread[2] + first % spread[2]
-    return tl.load(pointer, mask=mask).to(tl.float32)
-
-
-@triton.jit
-def _apply_rule(
-    pointers: tl.tuple,
-    spread: tl.tuple,
-    start: tl.tensor,
-    mask: tl.tensor,
-    context: tl.tuple,
-    RULE: tl.constexpr,
-    ON: tl.constexpr,
-    TERMS: tl.constexpr,
-    LARGEST: tl.constexpr,
-) -> tl.tensor:
-    """Applies the rule to one block. Loads that the rule does not use are dropped by the compiler."""
-    t, h, unscale, clip, seed = context
-    weight = tl.load(pointers[0], mask=mask)
-    p = join_weight(weight, tl.load(pointers[1], mask=mask), ON)
-    g = preprocess(tl.load(pointers[2], mask=mask).to(tl.float32), unscale, clip, ON)
-    if ON.masked:
-        kept = tl.load(pointers[len(pointers) - 1], mask=mask) != 0
-        p, g = tl.where(kept, p, 0.0), tl.where(kept, g, 0.0)
-    state: tl.tuple = ()
-    for index in tl.static_range(3, len(pointers) - ON.masked):
-        state = state + (tl.load(pointers[index], mask=mask).to(tl.float32),)
-    for index in tl.static_range(len(spread)):
-        state = state + (_broadcast(spread[index], start, mask, weight.shape[0]),)
-
-    result, new_state = RULE(p, g, state, t, h, ON)
-
-    if ON.masked and TERMS == 0:
-        result = tl.where(kept, result, 0.0)
-    for index in tl.static_range(len(new_state)):
-        if ON.stochastic_state:
-            moment = stochastic(new_state[index], pointers[3 + index].dtype.element_ty, seed, start, 1 + index)
-        else:
-            moment = nearest(new_state[index], pointers[3 + index].dtype.element_ty)
-        tl.store(pointers[3 + index], moment, mask=mask)
-    totals = tl.zeros((_MOST_TERMS,), tl.float32)
-    if TERMS > 0:
-        for index in tl.static_range(TERMS):
-            terms = result[index]
-            if mask is not None:
-                terms = tl.where(mask, terms, 0.0)
-            totals = tl.where(tl.arange(0, _MOST_TERMS) == index, _reduce(terms, LARGEST), totals)
-    elif ON.precision == "remainder":
-        weight, remainder = split_remainder(result)
-        tl.store(pointers[0], weight, mask=mask)
-        tl.store(pointers[1], remainder, mask=mask)
-    elif ON.precision == "stochastic":
-        tl.store(pointers[0], stochastic(result, weight.dtype, seed, start, 0), mask=mask)
-    else:
-        tl.store(pointers[0], nearest(result, weight.dtype), mask=mask)
-        if ON.precision == "master":
-            tl.store(pointers[1], result, mask=mask)
-    return totals
-
-
 @Kernel.named(lambda RULE: f"{op_name(RULE)}_step_kernel")
 def multi_tensor_step_kernel(
     owners: tl.tensor,
@@ -181,6 +80,7 @@ def multi_tensor_step_kernel(
     rows: tl.tensor,
     identities: tl.tensor,
     columns: tl.tensor,
+    scale_columns: tl.tensor,
     spread: tl.tensor,
     scalars: tl.tensor,
     sums: tl.tensor,
@@ -197,11 +97,13 @@ def multi_tensor_step_kernel(
     LARGEST: tl.constexpr,
     INDEX: tl.constexpr,
     CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Applies a rule to one chunk of one tensor, and writes the result or the chunk's share of some sums.
 
     One launch serves all the tensors, and unscaling, clipping, masks and rounding share its one pass over memory. A
-    whole, aligned chunk takes 16-byte loads with no mask.
+    whole, aligned block takes 16-byte loads with no mask.
     """
     chunk = tl.program_id(0).to(tl.int64)
     owner = tl.load(owners + chunk)
@@ -211,10 +113,15 @@ def multi_tensor_step_kernel(
         end = tl.where(tl.load(skip) != 0, start, end)
 
     addresses: tl.tuple = ()
-    misaligned = end - start - CHUNK
+    misaligned = end - start - CHUNK if BLOCK == CHUNK else tl.zeros((), tl.int64)
     for index in tl.static_range(len(columns)):
         addresses = addresses + (address(columns[index], owner),)
         misaligned |= addresses[index] & 15
+    scales: tl.tuple = ()
+    for index in tl.static_range(len(scale_columns)):
+        place = address(scale_columns[index], owner)
+        misaligned |= place & 3
+        scales = scales + (place.to(scale_columns[index].dtype),)
     sources: tl.tuple = ()
     for index in tl.static_range(len(spread)):
         place, span = address(spread[index][0], owner), tl.load(spread[index][1] + owner)
@@ -238,26 +145,20 @@ def multi_tensor_step_kernel(
         seed += t[0].to(tl.int64)
     context = (t, RECORD(*h), load_scale(unscale), load_scale(clip), seed)
 
-    if misaligned == 0:
-        wide: tl.tuple = ()
-        for index in tl.static_range(len(columns)):
-            base = tl.multiple_of(addresses[index].to(columns[index].dtype), 16)
-            wide = wide + (base + start + tl.arange(0, CHUNK),)
-        totals = _apply_rule(wide, sources, start, None, context, RULE, ON, TERMS, LARGEST)
+    tensors = (addresses, columns, scales, sources)
+    if BLOCK < CHUNK:
+        rest = tl.where(misaligned == 0, end - (end - start) % BLOCK, start)
+        totals = apply_masked(tensors, rest, end, context, RULE, ON, TERMS, LARGEST, BLOCK // 4)
+        for first in tl.range(start, rest, BLOCK, num_stages=STAGES):
+            more = apply_wide(tensors, tl.multiple_of(first, BLOCK), context, RULE, ON, TERMS, LARGEST, BLOCK)
+            totals = merge_terms(totals, more, LARGEST)
+    elif misaligned == 0:
+        totals = apply_wide(tensors, start, context, RULE, ON, TERMS, LARGEST, BLOCK)
     else:
         # Smaller blocks keep this rare path from setting the kernel's register count.
-        totals = tl.zeros((_MOST_TERMS,), tl.float32)
-        for first in range(start, end, CHUNK // 4):
-            lane = tl.arange(0, CHUNK // 4)
-            narrow: tl.tuple = ()
-            for index in tl.static_range(len(columns)):
-                narrow = narrow + (addresses[index].to(columns[index].dtype) + first + lane,)
-            more = _apply_rule(
-                narrow, sources, first, lane < (end - first).to(tl.int32), context, RULE, ON, TERMS, LARGEST
-            )
-            totals = _merge(totals, more, LARGEST)
+        totals = apply_masked(tensors, start, end, context, RULE, ON, TERMS, LARGEST, BLOCK // 4)
     if TERMS > 0:
-        term = tl.arange(0, _MOST_TERMS)
+        term = tl.arange(0, MOST_TERMS)
         tl.store(partials + chunk * TERMS + term, totals, mask=term < TERMS)
 
 
@@ -271,28 +172,30 @@ def multi_tensor_step_total_kernel(
     totals = tl.zeros((2048,), tl.float32)
     for first in range(tl.load(firsts + owner), end, 2048):
         chunk = first + tl.arange(0, 2048)
-        totals = _merge(totals, tl.load(partials + chunk * TERMS + term, mask=chunk < end, other=0.0), LARGEST)
-    tl.store(sums + tl.program_id(0), _reduce(totals, LARGEST))
+        totals = merge_terms(totals, tl.load(partials + chunk * TERMS + term, mask=chunk < end, other=0.0), LARGEST)
+    tl.store(sums + tl.program_id(0), reduce_terms(totals, LARGEST))
 
 
 def run(sweep: Sweep) -> Tensor | None:
     target: Column = sweep.target
     device, terms = target.device, sweep.terms
-    owners, firsts, sizes = target.chunks
+    tiling = _QUANTIZED_TILING if sweep.scales else _TILING
+    owners, firsts, sizes = target.chunks(tiling["CHUNK"])
     parts = target, sweep.low_bits or target, sweep.grad, *sweep.state, sweep.mask
     columns = tuple(part.addresses for part in parts if part is not None)
+    scales = tuple(part.addresses for part in sweep.scales)
     spread = tuple(
         (source.addresses, *(tables.integers(counts, device) for counts in (spans, periods) if counts))
         for source, spans, periods in sweep.spread
     )
     partials = owners.new_empty(len(owners), terms, dtype=torch.float32) if terms else None
     multi_tensor_step_kernel(
-        len(owners), owners, firsts, sizes, *sweep.places, columns, spread,
+        len(owners), owners, firsts, sizes, *sweep.places, columns, scales, spread,
         tuple(part.addresses for part in sweep.scalars), sweep.sums, sweep.numbers,
         sweep.unscale, sweep.clip, sweep.skip, partials,
         RULE=compile_rule(sweep.rule), ON=sweep.flags, RECORD=record_type(sweep.names),
         SUMS=0 if sweep.sums is None else sweep.sums.shape[1], TERMS=terms, LARGEST=sweep.largest,
-        INDEX=tl.int64 if spread and max(target.sizes) > 2**31 - CHUNK else tl.int32, CHUNK=CHUNK, num_warps=WARPS,
+        INDEX=tl.int64 if spread and max(target.sizes) > 2**31 - tiling["CHUNK"] else tl.int32, **tiling,
     )  # fmt: skip
     if partials is None:
         return None

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -31,7 +31,8 @@ class SharedOptions(TypedDict, total=False):
     precision: str | None
     """How 16-bit parameters keep small updates: "master", "remainder" or "stochastic". By default they do not."""
     state_dtype: torch.dtype | None
-    """The dtype of the moments: `torch.float32` or `torch.bfloat16`."""
+    """The dtype of the moments: `torch.float32`, `torch.bfloat16` or, except in Adagrad, Adafactor and NovoGrad,
+    `torch.int8`."""
     saturate: float | None
     """Clamp each unscaled gradient element to this magnitude."""
     zero_nonfinite: bool
@@ -68,6 +69,7 @@ class FusedOptimizer(Optimizer):
     _step_supports_amp_scaling = UnscalesInStep()
     _takes_scale = True  # Its step can unscale the gradients, and skip itself, with no host sync.
     _takes_sparse_gradients: ClassVar[bool] = False
+    _takes_int8_state: ClassVar[bool] = False
     _needs_row_major: ClassVar[bool] = False
     _masks_in_its_pass: ClassVar[bool] = True
     _finds_overflow_itself: ClassVar[bool] = True
@@ -118,7 +120,9 @@ class FusedOptimizer(Optimizer):
         check_positive("max_grad_norm", group["max_grad_norm"])
         check_positive("saturate", group["saturate"])
         check_choice("precision", group["precision"], PRECISIONS)
-        check_choice("state_dtype", group["state_dtype"], (None, torch.float32, torch.bfloat16))
+        check_choice("state_dtype", group["state_dtype"], (None, torch.float32, torch.bfloat16, torch.int8))
+        if group["state_dtype"] == torch.int8 and not self._takes_int8_state:
+            raise ValueError(f"{type(self).__name__} has no state_dtype=torch.int8; Adam, LAMB, SGD and Muon have")
         if group.get("differentiable"):
             raise ValueError("differentiable=True is not supported: use torch.optim to differentiate through a step")
         self._check(group)
@@ -145,11 +149,15 @@ class FusedOptimizer(Optimizer):
         target, state = self._target(param), self.state[param]
         slots = self._all_slots(target, group)
         states.complete_state(state, target, slots)
-        return {name: state[name] for name in slots}
+        return {name: state[name] for name in states.stored_names(slots)}
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's. In a process group, the remainders of `precision="remainder"` are int32 copies."""
-        return states.sendable(Optimizer.state_dict(self))
+        """As torch's. 8-bit moments come as bf16 copies, from which they load bit for bit.
+
+        In a process group, the remainders of `precision="remainder"` are int32 copies.
+        """
+        with self.register_state_dict_post_hook(lambda _, saved: states.with_plain_moments(saved), prepend=True):
+            return states.sendable(Optimizer.state_dict(self))
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -269,7 +277,10 @@ class FusedOptimizer(Optimizer):
                 )
             member = self._member(slot, param, grad, self.param_groups[row], flags[row])
             members.setdefault(id(param), member._replace(row=row, identity=identity))
-        return sort_into_buckets(members.values(), self._needs_row_major)
+        return self._buckets(members.values())
+
+    def _buckets(self, members: Iterable[Member]) -> list[Bucket]:
+        return sort_into_buckets(members, self._needs_row_major)
 
     def _member(self, slot: int, param: Tensor, grad: Tensor, group: Group, flags: dict[str, Any]) -> Member:
         state = self._complete_state(param, group)

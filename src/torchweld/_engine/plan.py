@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +15,8 @@ from torchweld._engine.tables import addresses_of, capturing
 State = dict[Any, dict[str, Any]]
 
 
-def _values(state: State) -> list[Any]:
-    return list(itertools.chain.from_iterable(map(dict.values, state.values())))
+def _values(state: State) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(dict.values, state.values()))
 
 
 class Plan:
@@ -30,7 +30,7 @@ class Plan:
         self._params: Sequence[Tensor] = []
         self._structure: Any = None
         self._same_layouts: Callable[..., bool] = layout_guard([])
-        self._addresses: list[int] = []
+        self._addresses: tuple[list[int], list[int]] = [], []
         self._grad_addresses: list[int] = []
         self._plain = False
 
@@ -58,21 +58,25 @@ class Plan:
         kept = self._local_state(state)
         self._buckets, self._params, self._structure = buckets, params, structure
         self._same_layouts = layout_guard(shards + grads)
-        self._addresses, self._grad_addresses = addresses_of(shards + kept), addresses_of(grads)
-        self._plain = all(map(operator.is_, shards, params)) and len(kept) == len(_values(state))
+        self._addresses = addresses_of(shards), addresses_of(kept)
+        self._grad_addresses = addresses_of(grads)
+        self._plain = all(map(operator.is_, shards, params)) and len(kept) == len(list(_values(state)))
         return buckets
 
     def _holds(
-        self, params: list[Tensor], shards: list[Tensor], grads: list[Tensor], kept: list[Tensor], structure: Any
+        self, params: list[Tensor], shards: list[Tensor], grads: list[Tensor], kept: Iterable[Tensor], structure: Any
     ) -> bool:
         """Whether the buckets are still right. It points them at gradients that have only moved."""
         if structure != self._structure or capturing() or not all(map(operator.is_, params, self._params)):
             return False
-        if not self._same_layouts(*shards, *grads) or addresses_of(shards + kept) != self._addresses:
+        if not self._same_layouts(*shards, *grads):
             return False
-        if (grad_addresses := addresses_of(grads)) != self._grad_addresses:
+        grad_addresses = addresses_of(grads)  # Before the state's, while the gradients are still in the CPU's cache.
+        if (addresses_of(shards), addresses_of(kept)) != self._addresses:
+            return False
+        if grad_addresses != self._grad_addresses:
             for bucket in self._buckets:
-                bucket.attach("grad", list(map(grads.__getitem__, bucket.slots)), same_sizes=True)
+                bucket.move("grad", grad_addresses)
             self._grad_addresses = grad_addresses
         return True
 

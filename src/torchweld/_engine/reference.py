@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchweld._core.precision import upcast
 from torchweld._core.random import random_bits
+from torchweld._engine.quantization import dequantize, quantize
 from torchweld._engine.rule import Flags, Sweep, preprocess_gradient, record_type
 
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -60,7 +61,8 @@ def _apply_rule(sweep: Sweep, index: int) -> Tensor | None:
     mask = None if sweep.mask is None else sweep.mask[index]
     if mask is not None:
         p, g = p.where(mask, 0.0), g.where(mask, 0.0)
-    state = [upcast(part[index]) for part in sweep.state]
+    stored, scales = [part[index] for part in sweep.state], [part[index] for part in sweep.scales]
+    state = list(map(dequantize, stored, scales) if scales else map(upcast, stored))
     for source, spans, periods in sweep.spread:
         element = torch.arange(p.numel(), device=p.device).view(p.shape)
         period = periods[index] if periods else 1
@@ -74,10 +76,12 @@ def _apply_rule(sweep: Sweep, index: int) -> Tensor | None:
     if mask is not None and not sweep.terms:
         result = result.where(mask, 0.0)
     seed = t[0].long() + (identity << 32) if flags.stochastic_state and sweep.scalars else None
-    writes = [
-        (part[index], round_to(moment, part[index].dtype, seed, stream))
-        for stream, (part, moment) in enumerate(zip(sweep.state, new_state, strict=False), 1)
-    ]
+    writes: list[tuple[Tensor, Tensor]] = []
+    for which, (place, moment) in enumerate(zip(stored, new_state, strict=False)):
+        if scales:
+            writes += zip((place, scales[which]), quantize(moment, place, seed, which), strict=True)
+        else:
+            writes.append((place, round_to(moment, place.dtype, seed, 1 + which)))
     totals = None
     if sweep.terms:
         totals = torch.stack([terms.max() if sweep.largest and terms.numel() else terms.sum() for terms in result])
@@ -107,3 +111,14 @@ def line_sums(
 ) -> Tensor:
     terms = (_gradient(tensor, flags, unscale, clip).square() if square else upcast(tensor) for tensor in column)
     return torch.cat([values.reshape(shape).sum(1).flatten() for values, shape in zip(terms, shapes, strict=True)])
+
+
+def factor_sums(
+    column: Sequence[Tensor],
+    shapes: Sequence[tuple[int, int, int]],
+    flags: Flags,
+    unscale: Tensor | None,
+    clip: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    rows = [(count * height, width, 1) for count, height, width in shapes]
+    return line_sums(column, rows, True, flags, unscale, clip), line_sums(column, shapes, True, flags, unscale, clip)

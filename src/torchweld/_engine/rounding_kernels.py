@@ -14,7 +14,7 @@ def _bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _truncate(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def truncate(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Adds `carry` / 65536 of the last place to the magnitude, and cuts off the rest."""
     if dtype == tl.bfloat16:
         bits = tl.where(x == x, _bits(x) + carry, 0x7FC00000)
@@ -31,7 +31,7 @@ def _truncate(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def nearest(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     # Spelled out for bf16, because Triton's interpreter would truncate.
     if dtype == tl.bfloat16:
-        rounded = _truncate(x, 0x7FFF + ((_bits(x) >> 16) & 1), dtype)
+        rounded = truncate(x, 0x7FFF + ((_bits(x) >> 16) & 1), dtype)
     else:
         rounded = x.to(dtype)
     return rounded
@@ -43,7 +43,7 @@ def stochastic(x: tl.tensor, dtype: tl.constexpr, seed: tl.tensor, start: tl.ten
         rounded = x
     else:
         noise = random_bits(seed, start // 8 + tl.arange(0, x.shape[0] // 8), stream)
-        rounded = _truncate(x, tl.reshape(noise, x.shape), dtype)
+        rounded = truncate(x, tl.reshape(noise, x.shape), dtype)
     return rounded
 
 
@@ -51,7 +51,7 @@ def stochastic(x: tl.tensor, dtype: tl.constexpr, seed: tl.tensor, start: tl.ten
 def stochastic_rows(x: tl.tensor, dtype: tl.constexpr, seed: tl.tensor, first_counters: tl.tensor) -> tl.tensor:
     """For a tile whose rows lie anywhere. Each row takes one counter for every eight columns."""
     noise = random_bits(seed, first_counters + tl.arange(0, x.shape[1] // 8)[None, :], 0)
-    return _truncate(x, tl.reshape(noise, x.shape), dtype)
+    return truncate(x, tl.reshape(noise, x.shape), dtype)
 
 
 @triton.jit
@@ -68,4 +68,4 @@ def join_weight(weight: tl.tensor, low_bits: tl.tensor, ON: tl.constexpr) -> tl.
 
 @triton.jit
 def split_remainder(weight: tl.tensor) -> tuple:
-    return _truncate(weight, 0x8000, tl.bfloat16), _bits(weight).to(tl.int16)
+    return truncate(weight, 0x8000, tl.bfloat16), _bits(weight).to(tl.int16)

@@ -15,10 +15,11 @@ from torch import Tensor
 from torchweld._core.kernels import load
 from torchweld._core.launch import Kernel, cdiv, dense, next_power_of_2
 from torchweld._engine import observers
-from torchweld._engine.kernels import compile_rule, load_scale, op_name
+from torchweld._engine.kernels import load_scale, op_name
 from torchweld._engine.rounding_kernels import nearest, stochastic_rows
 from torchweld._engine.row_update import RowGradient, RowUpdate
 from torchweld._engine.rule import record_type, take_gradient
+from torchweld._engine.rule_kernels import compile_rule
 
 _TILE_AREA = 512
 _LONGEST_SPAN = tl.constexpr(32)

@@ -98,6 +98,7 @@ class Sweep(NamedTuple):
     skip: Tensor | None
     terms: int  # 0 for an update.
     largest: bool  # Take the maximum of the terms, which must not be negative, instead of their sum.
+    scales: tuple[Any, ...] = ()  # If the state is 8-bit, a column of scales for each of its columns.
 
 
 def preprocess_gradient(g: Any, unscale: Any, clip: Any, on: Any) -> Any:

@@ -1,6 +1,7 @@
 """The bytes that the optimizers' kernels move. Their arguments are tables of addresses, which tell a trace nothing."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,8 @@ Describe = Callable[..., tuple[str, Callable[[], int]]]
 def launchers() -> list[tuple[Any, str, Describe]]:
     from torchweld._engine import kernels, line_kernels, row_kernels
 
-    return [(kernels, "run", _sweep), (line_kernels, "line_sums", _line_sums), (row_kernels, "run", _rows)]
+    lines = [(line_kernels, name, _line_sums) for name in ("line_sums", "factor_sums")]
+    return [(kernels, "run", _sweep), *lines, (row_kernels, "run", _rows)]
 
 
 def _size(column: Any) -> int:
@@ -40,7 +42,7 @@ def _sweep(sweep: Sweep) -> tuple[str, Callable[[], int]]:
     target = _size(sweep.target) + _size(sweep.low_bits)
     # A rule with no gradient of its own is given the target again.
     grad, mask = 0 if sweep.grad is sweep.target else _size(sweep.grad), _size(sweep.mask)
-    state = [_size(column) for column in sweep.state]
+    state = [_size(column) + _size(scales) for column, scales in itertools.zip_longest(sweep.state, sweep.scales)]
     scalars = len(sweep.scalars) + (0 if sweep.sums is None else sweep.sums.shape[1])
     question, updates = (sweep.rule, sweep.flags, sweep.names, len(state) + len(sweep.spread), scalars), not sweep.terms
 

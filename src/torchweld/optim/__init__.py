@@ -8,6 +8,8 @@ from torchweld.optim._clip import clip_grad_norm_
 from torchweld.optim._ema import EMA
 from torchweld.optim._lamb import LAMB
 from torchweld.optim._larc import LARC
+from torchweld.optim._muon import Muon
+from torchweld.optim._muon_groups import muon_param_groups
 from torchweld.optim._novograd import NovoGrad
 from torchweld.optim._scaler import GradScaler
 from torchweld.optim._sgd import SGD
@@ -23,10 +25,12 @@ __all__ = [
     "Adam",
     "AdamW",
     "GradScaler",
+    "Muon",
     "NovoGrad",
     "RowwiseAdagrad",
     "SparseAdam",
     "SparseSGD",
     "clip_grad_norm_",
     "multi_tensor",
+    "muon_param_groups",
 ]

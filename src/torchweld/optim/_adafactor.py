@@ -1,14 +1,12 @@
 """Adafactor, whose second moment is the outer product of row and column averages."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchweld._engine import tables
 from torchweld._engine.bucket import Bucket, Member
 from torchweld._engine.optimizer import FusedOptimizer, SharedOptions, check_range
 from torchweld._engine.rule import Flags, Spread
@@ -126,7 +124,7 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
 
     def _update(self, bucket: Bucket) -> None:
         factored = bucket.flags.factored
-        facts = _counts(bucket, [(shape[-2] if factored else 1, shape.numel()) for shape in bucket.shapes])
+        facts = bucket.counts([(shape[-2] if factored else 1, shape.numel()) for shape in bucket.shapes])
         state: dict[str, Any] = {"state": ["variance"]}
         if factored:
             spread, _row_totals = _average_factors(bucket)  # The totals must outlive the launches below.
@@ -135,28 +133,26 @@ class Adafactor(FusedOptimizer, torch.optim.Adafactor):
         bucket.update(_adafactor, scalars=["step"], sums=torch.cat([facts, sums], 1), **state)
 
 
-def _counts(bucket: Bucket, rows: Sequence[Sequence[int]]) -> Tensor:
-    flat = tables.integers([count for row in rows for count in row], bucket.device)
-    return flat.view(len(rows), -1).to(bucket.dtype)
-
-
-def _attach_line_sums(bucket: Bucket, source: str, shapes: list[tuple[int, int, int]], axis: int) -> Tensor:
-    sums = bucket.line_sums(source, shapes)
+def _attach_lines(bucket: Bucket, sums: Tensor, counts: list[int], axis: int) -> None:
     if bucket.sharding is not None:
         bucket.sharding.all_reduce(sums, axis=axis)
-    bucket.attach("lines", sums.split([outer * inner for outer, _, inner in shapes]))
-    return sums
+    bucket.attach("lines", sums.split(counts))
 
 
 def _average_factors(bucket: Bucket) -> tuple[list[Spread], Tensor]:
     """Updates the row and column averages, and says how they and the rows' totals spread over each matrix."""
     shapes = [(math.prod(shape[:-2]), shape[-2], shape[-1]) for shape in bucket.local_shapes]
     flags = Flags(fixed_beta2=bucket.flags.fixed_beta2)
-    for name, axis, lines in (("row_var", -1, [(b * r, c, 1) for b, r, c in shapes]), ("col_var", -2, shapes)):
-        _squares = _attach_line_sums(bucket, "grad", lines, axis)
-        lengths = _counts(bucket, [[max(shape[axis], 1)] for shape in bucket.shapes])
+    row_sums, column_sums = bucket.factor_sums(shapes)
+    for name, axis, sums, counts in (
+        ("row_var", -1, row_sums, [b * r for b, r, _ in shapes]),
+        ("col_var", -2, column_sums, [b * c for b, _, c in shapes]),
+    ):
+        _attach_lines(bucket, sums, counts, axis)
+        lengths = bucket.counts([[max(shape[axis], 1)] for shape in bucket.shapes])
         bucket.update(_adafactor_moments, target=name, grad="lines", scalars=["step"], sums=lengths, flags=flags)
-    row_totals = _attach_line_sums(bucket, "row_var", [(b, r, 1) for b, r, _ in shapes], -2)
+    row_totals = bucket.line_sums("row_var", [(b, r, 1) for b, r, _ in shapes])
+    _attach_lines(bucket, row_totals, [b for b, _, _ in shapes], -2)
     widths = tuple(c for _, _, c in shapes)
     areas = tuple(r * c for _, r, c in shapes)
     return [Spread("row_var", widths), Spread("col_var", areas, widths), Spread("lines", areas)], row_totals

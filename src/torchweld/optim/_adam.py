@@ -13,6 +13,8 @@ from torchweld._engine.settings import Group, Number, log
 from torchweld._engine.state import Slot
 
 BiasCorrection = bool | Literal["step"]
+MOMENT_SLOTS = {"exp_avg": Slot(), "exp_avg_sq": Slot(signed=False)}
+_AMSGRAD_SLOTS = {**MOMENT_SLOTS, "max_exp_avg_sq": Slot(signed=False)}
 
 
 def moments(p: Any, g: Any, state: Any, h: Any, on: Any) -> tuple[Any, Any]:
@@ -107,6 +109,8 @@ class Adam(FusedOptimizer, torch.optim.Adam):
             need it. Every optimizer with `max_grad_norm` has it.
     """
 
+    _takes_int8_state = True
+
     def __init__(
         self,
         params: ParamsT,
@@ -141,7 +145,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         check_range("clip_sigmas", group["clip_sigmas"])
 
     def _slots(self, param: Tensor, group: Group) -> dict[str, Slot]:
-        return dict.fromkeys(_moment_names(group["amsgrad"]), Slot())
+        return _AMSGRAD_SLOTS if group["amsgrad"] else MOMENT_SLOTS
 
     def _flags(self, group: Group) -> dict[str, Any]:
         return {**moment_flags(group), "amsgrad": bool(group["amsgrad"])}
@@ -150,11 +154,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         return {**beta_numbers(group), "clip_sigmas": group["clip_sigmas"]}
 
     def _update(self, bucket: Bucket) -> None:
-        bucket.update(adam, state=_moment_names(bucket.flags.amsgrad), scalars=["step"])
-
-
-def _moment_names(amsgrad: bool) -> list[str]:
-    return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if amsgrad else 2]
+        bucket.update(adam, state=list(_AMSGRAD_SLOTS if bucket.flags.amsgrad else MOMENT_SLOTS), scalars=["step"])
 
 
 class AdamW(Adam, torch.optim.AdamW):

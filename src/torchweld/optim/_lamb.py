@@ -12,9 +12,18 @@ from torchweld._engine.optimizer import FusedOptimizer, SharedOptions
 from torchweld._engine.rule import Flags, record_type
 from torchweld._engine.settings import Group, Number
 from torchweld._engine.state import Slot
-from torchweld.optim._adam import BiasCorrection, beta_numbers, check_betas, direction, moment_flags, moments, rate
+from torchweld.optim._adam import (
+    MOMENT_SLOTS,
+    BiasCorrection,
+    beta_numbers,
+    check_betas,
+    direction,
+    moment_flags,
+    moments,
+    rate,
+)
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTS = tuple(MOMENT_SLOTS)
 
 
 def lamb_moments(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any]:
@@ -47,6 +56,8 @@ class LAMB(FusedOptimizer):
         min_trust_ratio: The least that the ratio may be. It is 1 where either norm is zero.
         max_trust_ratio: The most that it may be.
     """
+
+    _takes_int8_state = True
 
     def __init__(
         self,
@@ -96,7 +107,7 @@ class LAMB(FusedOptimizer):
             raise ValueError(f"min_trust_ratio must be between 0 and max_trust_ratio, got {low} and {high}")
 
     def _slots(self, param: Tensor, group: Group) -> dict[str, Slot]:
-        return dict.fromkeys(_MOMENTS, Slot())
+        return MOMENT_SLOTS
 
     def _flags(self, group: Group) -> dict[str, Any]:
         return {**moment_flags(group), "always_adapt": bool(group["always_adapt"])}

@@ -33,6 +33,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     """
 
     _takes_sparse_gradients = True
+    _takes_int8_state = True
 
     def __init__(
         self,
