@@ -45,7 +45,9 @@ class NotedCall(NamedTuple):
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "NotedCall":
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-        return NotedCall(tree_map(_outlined, (args, kwargs), kv_cache.is_cache), torch.is_grad_enabled(), autocast)
+        return NotedCall(
+            tree_map(_outlined, (args, kwargs), is_leaf=kv_cache.is_cache), torch.is_grad_enabled(), autocast
+        )
 
 
 class _Trial(Reader):
