@@ -21,6 +21,7 @@ MOVED = {
     "_ops.embedding.tables": "nn",
     "_ops.split_loss.api": "distributed",
     "optim._engine.masking:Masks": "_engine.masking:Masks",
+    "_accelerate.api:acceleration_report": "_accelerate.report:acceleration_report",
     "_accelerate.swap:_blank": "_accelerate.released:blank",
     "_accelerate.loss:LossFusion": "_accelerate.released:LossFusion",
     **{

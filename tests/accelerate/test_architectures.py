@@ -21,6 +21,10 @@ WHOLE = (
     "StarCoder2", "OLMo 2", "Cohere", "Granite", "Nemotron", "BERT", "RoBERTa", "DistilBERT", "ModernBERT", "BART",
     "Whisper", "CLIP", "ViT", "DINOv2", "ViT (timm)", "Darknet", "MobileNetV2",
 )  # fmt: skip
+PACKED = (
+    "Llama", "Mistral", "Qwen2", "Qwen3", "Gemma 2", "Gemma 3", "Phi-2", "Phi-3", "GLM-4", "GPT-2", "GPT-NeoX", "OPT",
+    "Falcon", "StarCoder2", "OLMo 2", "Cohere", "Granite", "Nemotron", "BERT", "RoBERTa", "DistilBERT", "ModernBERT",
+)  # fmt: skip
 _UNCOVERED = "no pattern covers its "
 
 
@@ -93,6 +97,16 @@ def test_packed_and_replayed_they_equal_the_twins(name, record):
     if name in ("Llama", "BERT", "T5", "ViT (timm)", "ConvNeXt", "DeiT III", "ResNet"):
         assert all(layers["Replayed"])
     record(name, {way: "No" if not any(did) else "Yes" if all(did) else "Some layers" for way, did in layers.items()})
+
+
+@pytest.mark.usefixtures("captures")
+@pytest.mark.parametrize("name", each(PACKED, ["GPT-2"]))
+def test_other_lengths_are_packed_and_replayed_too(name):
+    plain = build(name)
+    models = torchweld.accelerate(copy.deepcopy(plain), pack=True, graphs=True), plain
+    for length in (7, 9, 12):
+        assert_same_gradients(models, text(length))
+        assert all(ran(models[0], "packed") + ran(models[0], "replayed"))
 
 
 @pytest.mark.parametrize("autocast", [False, True])

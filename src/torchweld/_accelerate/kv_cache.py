@@ -29,16 +29,22 @@ class _Flags:
         self.changes.append((index, value))
 
 
+def _length_of(key: Any) -> Any:
+    return 0 if key is None else key.shape[-2]
+
+
 @functools.cache
 def _stand_in_class(kind: type) -> type:
+    """Each note starts with the stand-in. Dynamo guards on a tuple's items up to the first that is no constant."""
+
     def update(self: Any, key: Any, value: Any, layer_idx: Any, *args: Any, **kwargs: Any) -> Any:
-        self.calls.append((layer_idx, (key, value, args, kwargs)))
-        self.length = key.shape[-2]
+        self.calls.append((self, (key, value, args, kwargs), layer_idx))
+        self.key = key  # Keeping its length would make the graph return a size, which rules out packing and replay.
         return key, value
 
     def get_seq_length(self: Any, layer_idx: Any) -> int:
-        self.calls.append((layer_idx, self.length))
-        return self.length
+        self.calls.append((self, self.key, layer_idx))
+        return _length_of(self.key)
 
     # It has no `layers`, so a layer that wants more of its cache is not read.
     members = {} if kind is _library().EncoderDecoderCache else {"update": update, "get_seq_length": get_seq_length}
@@ -74,7 +80,7 @@ def stand_in_for(cache: Any, indices: set[int]) -> Any:
         stand_in.cross_attention_cache = stand_in_for(cache.cross_attention_cache, indices)
         stand_in.is_updated = _Flags()
     elif indices and all(_is_empty(cache, index) for index in indices):
-        stand_in.calls, stand_in.length = [], 0
+        stand_in.calls, stand_in.key = [], None
     else:
         raise Unreadable("it was given a cache that is not empty, or not a plain one")
     stand_in.is_truthy = bool(cache)
@@ -82,8 +88,8 @@ def stand_in_for(cache: Any, indices: set[int]) -> Any:
 
 
 def _repeat(cache: Any, index: int, noted: Any) -> None:
-    """`noted` holds the arguments of an update, or the length that the layer was told."""
-    if not (_is_empty(cache, index) if isinstance(noted, tuple) else cache.get_seq_length(index) == noted):
+    """`noted` holds the arguments of an update, or the key whose length the layer was told."""
+    if not (_is_empty(cache, index) if isinstance(noted, tuple) else cache.get_seq_length(index) == _length_of(noted)):
         raise RuntimeError(
             f"a layer used entry {index} of its cache, which was not empty. torchweld expects it to update only the "
             "entry at its own `layer_idx`, once. Pass use_cache=False, or call torchweld.decelerate on that layer."
@@ -100,6 +106,6 @@ def commit(stand_in: Any, cache: Any) -> None:
         commit(stand_in.cross_attention_cache, cache.cross_attention_cache)
         cache.is_updated.update(stand_in.is_updated.changes)
     else:
-        for index, noted in stand_in.calls:
+        for _, noted, index in stand_in.calls:
             _repeat(cache, index, noted)
     stand_in.__class__, stand_in.__dict__ = type(cache), vars(cache)

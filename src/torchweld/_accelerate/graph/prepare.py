@@ -62,6 +62,10 @@ def _forget_metadata_use(layer: LayerGraph, node: Node) -> None:
     if isinstance(value, torch.SymInt) and name in ("size", "getitem", "numel"):
         if isinstance(size := layer.size(node, value), Node):
             layer.replace(node, size)
+    elif isinstance(value, torch.Size) and name == "size":
+        if None not in (sizes := tuple(layer.size(node, size) for size in value)):
+            for user in [user for user in node.users if ops.op_of(user) in ops.RESHAPES]:
+                user.args = tuple(sizes if arg is node else arg for arg in user.args)
     elif name in _FACTORIES and isinstance(value, Tensor) and not node.kwargs.keys() - {"dtype", "device"}:
         layer.replace(
             node,
