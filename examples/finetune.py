@@ -75,7 +75,7 @@ def finetune(options: argparse.Namespace, rows: list[Any], collate: Any, acceler
         trainer.train()
     if accelerated:
         print(torchweld.acceleration_report(model))
-    # Reserved and not allocated memory, since only that counts what CUDA graphs hold.
+    # Reserved and not allocated memory, since only that counts what CUDA graphs hold. On a CPU, the most so far.
     peak = torch.cuda.max_memory_reserved() if has_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return Run([float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry], clock.rate(), peak)
 

@@ -60,7 +60,8 @@ def is_cache(value: Any) -> bool:
 
 
 def layer_indices(module: Module) -> set[int]:
-    return {index for part in module.modules() if type(index := vars(part).get("layer_idx")) is int}
+    found = (vars(part).get(name) for part in module.modules() for name in ("layer_idx", "layer_id"))
+    return {index for index in found if type(index) is int}
 
 
 def _is_empty(cache: Any, index: int) -> bool:

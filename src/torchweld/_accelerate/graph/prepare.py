@@ -66,6 +66,9 @@ def _forget_metadata_use(layer: LayerGraph, node: Node) -> None:
         if None not in (sizes := tuple(layer.size(node, size) for size in value)):
             for user in [user for user in node.users if ops.op_of(user) in ops.RESHAPES]:
                 user.args = tuple(sizes if arg is node else arg for arg in user.args)
+    elif name in ("view_as", "reshape_as") and ops.is_tensor(node) and node.args:
+        if None not in (sizes := tuple(layer.size(node, size) for size in value.shape)):
+            layer.replace(node, layer.call(node, name.removesuffix("_as"), node.args[0], sizes, value=value))
     elif name in _FACTORIES and isinstance(value, Tensor) and not node.kwargs.keys() - {"dtype", "device"}:
         layer.replace(
             node,
