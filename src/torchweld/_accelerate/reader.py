@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _pus
 from torchweld._accelerate.hooks import hiding_idle_hooks
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import Program, Unreadable
+from torchweld._accelerate.rehearsal import start_triton_meanwhile
 
 MISSED: Any = object()
 # In force only while a layer is read. Most of them turn on guards that Dynamo skips for speed.
@@ -175,6 +176,7 @@ class Reader:
 
     def read(self, call: Call) -> Any:
         """Adds a graph for the call, and returns `MISSED`. A layer with no tensor work has no graph, and just runs."""
+        start_triton_meanwhile()
         from torch._dynamo import config  # Importing Dynamo takes a second.
 
         state = random.getstate()

@@ -65,7 +65,8 @@ class _Trial(Reader):
 def program_for(module: Module, call: NotedCall, options: Options) -> Program | None:
     """None if the layer would run as it is written on a GPU, or if there is no memory left to find out."""
     outlines = [value for value in tree_leaves(call.arguments) if isinstance(value, _Outline)]
-    floats = [value.dtype for value in (*outlines, *module.parameters()) if value.dtype.is_floating_point]
+    dtypes = [outline.dtype for outline in outlines] + [param.dtype for param in module.parameters()]
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
     if not floats or floats[0] not in KERNEL_DTYPES or not all(outline.is_plain for outline in outlines):
         return None
     if hooks.all_calls_are_observed() or hooks.hooked_part(module):

@@ -10,7 +10,7 @@ from torchweld._profile.costs import Cost, attention_flops, bytes_of, looked_up
 from torchweld._profile.events import Call
 
 # How much they touch depends on values that are on the device.
-_UNKNOWN = ("scale_in_place", "copy_closed_blocks", "embedding_update")
+_UNKNOWN = ("scale_in_place", "copy_closed_blocks", "embedding_update", "embedding_mixed_forward")
 
 
 @functools.cache
