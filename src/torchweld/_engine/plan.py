@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +15,8 @@ from torchweld._engine.tables import addresses_of, capturing
 State = dict[Any, dict[str, Any]]
 
 
-def _values(state: State) -> Iterator[Any]:
-    return itertools.chain.from_iterable(map(dict.values, state.values()))
+def _values(state: State) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(dict.values, state.values())))
 
 
 class Plan:
@@ -60,11 +60,11 @@ class Plan:
         self._same_layouts = layout_guard(shards + grads)
         self._addresses = addresses_of(shards), addresses_of(kept)
         self._grad_addresses = addresses_of(grads)
-        self._plain = all(map(operator.is_, shards, params)) and len(kept) == len(list(_values(state)))
+        self._plain = all(map(operator.is_, shards, params)) and len(kept) == len(_values(state))
         return buckets
 
     def _holds(
-        self, params: list[Tensor], shards: list[Tensor], grads: list[Tensor], kept: Iterable[Tensor], structure: Any
+        self, params: list[Tensor], shards: list[Tensor], grads: list[Tensor], kept: list[Tensor], structure: Any
     ) -> bool:
         """Whether the buckets are still right. It points them at gradients that have only moved."""
         if structure != self._structure or capturing() or not all(map(operator.is_, params, self._params)):

@@ -1,7 +1,7 @@
 """Puts the integer tables that describe lists of tensors on the device, without a sync."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
+def addresses_of(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
