@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torchweld._core import builds
 from torchweld._core.backend import interpreting
@@ -57,6 +58,8 @@ def _describe(arguments: Sequence[Any], positions: Sequence[int], key: list[Any]
         elif kind is Tensor or issubclass(kind, (Tensor, _Pointer)):
             address = values[position] = argument.data_ptr()
             key.append((argument.dtype,) if address & 15 else argument.dtype)
+        elif kind is TensorDescriptor:
+            key.append((argument.base.dtype, *argument.block_shape))
         else:
             key.append(kind)
     return values

@@ -1,0 +1,215 @@
+"""The experts' operators and Functions. Each casts its weights itself, so that their gradients are written once."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweld._core.library import Function, allocate_like, dtype_of, operator, refuse_double_backward
+from torchweld._core.precision import cast
+from torchweld._ops.dense.experts.reference import Gate
+
+TILE_ROWS = 128
+
+
+@operator()
+def sort_by_expert(experts: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each choice's row, or -1; each row's token and its routing weight; and where each expert's rows end."""
+    rows, tokens, offsets = (
+        experts.new_empty(shape, dtype=torch.int32) for shape in (experts.shape, (experts.numel(),), (count,))
+    )
+    return rows, tokens, weights.new_empty(weights.numel(), dtype=torch.float32), offsets
+
+
+@operator()
+def plan_groups(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The table of tiles and the table of groups."""
+    groups = offsets.shape[0]
+    tiles = offsets.new_empty(1 + 3 * (rows // TILE_ROWS + groups), dtype=torch.int32)
+    return tiles, tiles.new_empty(groups, 3)
+
+
+@operator()
+def grouped_product(
+    input: Tensor, weight: Tensor, bias: Tensor | None, tiles: Tensor, offsets: Tensor | None, *, name: str
+) -> Tensor:
+    """Rows after the last group are zeros if `offsets` are given, and are otherwise never written."""
+    return input.new_empty(input.shape[0], weight.shape[1])
+
+
+@operator()
+def grouped_weight_gradient(
+    left: Tensor,
+    left_tokens: Tensor | None,
+    right: Tensor,
+    right_tokens: Tensor | None,
+    groups: Tensor,
+    *,
+    dtype: torch.dtype,
+    name: str,
+) -> Tensor:
+    """`left[left_tokens]ᵀ @ right[right_tokens]` over each group's rows."""
+    return left.new_empty(groups.shape[0], left.shape[1], right.shape[1], dtype=dtype)
+
+
+@operator()
+def grouped_bias_gradient(grad: Tensor, groups: Tensor, dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(groups.shape[0], grad.shape[1], dtype=dtype)
+
+
+@operator()
+def routed_gate_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tokens: Tensor,
+    scales: Tensor,
+    tiles: Tensor,
+    *,
+    activation: str,
+    interleaved: bool,
+    alpha: float,
+    limit: float,
+    up_offset: float,
+    save: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated rows times their routing weights, and with `save` the gate's two inputs."""
+    hidden = input.new_empty(tokens.shape[0], weight.shape[1] // 2)
+    return hidden, allocate_like(hidden, hidden.dtype if save else None, (2, *hidden.shape))
+
+
+@operator()
+def routed_gate_backward(
+    grad_out: Tensor,
+    down_weight: Tensor,
+    projected: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    scales: Tensor,
+    tiles: Tensor,
+    *,
+    activation: str,
+    interleaved: bool,
+    alpha: float,
+    limit: float,
+    up_offset: float,
+    weights_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the first product's result and of the routing weights."""
+    return projected.new_empty(projected.shape[1], 2 * projected.shape[2]), allocate_like(rows, weights_dtype)
+
+
+@operator()
+def combine_rows(values: Tensor, rows: Tensor, *, dtype: torch.dtype, direction: str) -> Tensor:
+    """The sum of each token's rows."""
+    return values.new_empty(rows.shape[0], values.shape[1], dtype=dtype)
+
+
+def _weight_gradient(
+    weight: Tensor,
+    grad: tuple[Tensor, Tensor | None],
+    input: tuple[Tensor, Tensor | None],
+    groups: Tensor,
+    dtype: torch.dtype,
+    name: str,
+) -> Tensor:
+    """Laid out as `weight` is, which saves autograd a copy. An operand comes with the tokens that gather it."""
+    if not torch.compiler.is_compiling() and weight.stride(2) > weight.stride(1):
+        return grouped_weight_gradient(*input, *grad, groups, dtype=dtype, name=name).transpose(1, 2)
+    return grouped_weight_gradient(*grad, *input, groups, dtype=dtype, name=name)
+
+
+class GroupedLinear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.dtypes = input.dtype, weight.dtype, dtype_of(bias)
+        input, weight = cast(input, dtype), cast(weight, dtype)
+        tiles, groups = plan_groups(offsets, input.shape[0])
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight, offsets, tiles, groups)
+        return grouped_product(input, weight, bias, tiles, offsets, name="grouped_linear_forward")
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("grouped_linear")
+        input, weight, offsets, tiles, groups = ctx.saved_tensors
+        needs_input, needs_weight, _, needs_bias = ctx.needs_input_grad[:4]
+        input_dtype, weight_dtype, bias_dtype = ctx.dtypes
+        grad, name = grad_out.contiguous(), "grouped_linear_backward"
+        grad_input = grad_weight = grad_bias = None
+        if needs_input:
+            grad_input = grouped_product(grad, weight.transpose(1, 2), None, tiles, offsets, name=f"{name}_input")
+        if needs_weight:
+            grad_weight = _weight_gradient(weight, (grad, None), (input, None), groups, weight_dtype, f"{name}_weight")
+        if needs_bias:
+            grad_bias = grouped_bias_gradient(grad, groups, bias_dtype)
+        return cast(grad_input, input_dtype), grad_weight, None, grad_bias, None
+
+
+class RoutedMLP(Function):
+    """It keeps the input itself and three rows of the experts' width for each choice, but none of the input's width."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        gate_up_weight: Tensor,
+        down_weight: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        gate: Gate,
+        dtype: torch.dtype,
+        is_differentiated: bool,
+    ) -> Tensor:
+        ctx.dtypes = input.dtype, gate_up_weight.dtype, down_weight.dtype, weights.dtype, dtype_of(bias)
+        ctx.gate = {
+            "activation": gate.activation,
+            "interleaved": gate.interleaved,
+            "alpha": gate.alpha,
+            "limit": math.inf if gate.limit is None else gate.limit,
+            "up_offset": gate.up_offset,
+        }
+        input, gate_up_weight, down_weight = cast(input, dtype), cast(gate_up_weight, dtype), cast(down_weight, dtype)
+        rows, tokens, scales, offsets = sort_by_expert(experts, weights, gate_up_weight.shape[0])
+        tiles, groups = plan_groups(offsets, tokens.shape[0])
+        hidden, projected = routed_gate_forward(
+            input, gate_up_weight, bias, tokens, scales, tiles, **ctx.gate, save=is_differentiated
+        )
+        ctx.save_for_backward(
+            input if ctx.needs_input_grad[1] else None, hidden if ctx.needs_input_grad[2] else None, projected,
+            gate_up_weight, down_weight, rows, tokens, scales, tiles, groups,
+        )  # fmt: skip
+        outputs = grouped_product(hidden, down_weight, None, tiles, None, name="routed_mlp_forward_down")
+        return combine_rows(outputs, rows, dtype=dtype, direction="forward")
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("routed_mlp")
+        input, hidden, projected, gate_up_weight, down_weight, rows, tokens, scales, tiles, groups = ctx.saved_tensors
+        needs_input, needs_gate_up, needs_down, _, needs_weights, needs_bias = ctx.needs_input_grad[:6]
+        input_dtype, gate_up_dtype, down_dtype, weights_dtype, bias_dtype = ctx.dtypes
+        grad_out, name = grad_out.contiguous(), "routed_mlp_backward"
+        grad_input = grad_gate_up = grad_down = grad_weights = grad_bias = None
+        if needs_input or needs_gate_up or needs_weights or needs_bias:
+            grad, grad_weights = routed_gate_backward(
+                grad_out, down_weight, projected, rows, tokens, scales, tiles, **ctx.gate,
+                weights_dtype=weights_dtype if needs_weights else None,
+            )  # fmt: skip
+            if needs_input:  # First, so that its wide rows are freed before the weights' gradients exist.
+                grad_input = grouped_product(grad, gate_up_weight.transpose(1, 2), None, tiles, None, name=f"{name}_input")
+                grad_input = combine_rows(grad_input, rows, dtype=input_dtype, direction="backward")
+            if needs_gate_up:
+                grad_gate_up = _weight_gradient(
+                    gate_up_weight, (grad, None), (input, tokens), groups, gate_up_dtype, f"{name}_gate_up_weight"
+                )
+            if needs_bias:
+                grad_bias = grouped_bias_gradient(grad, groups, bias_dtype)
+            del grad
+        if needs_down:
+            grad_down = _weight_gradient(
+                down_weight, (grad_out, tokens), (hidden, None), groups, down_dtype, f"{name}_down_weight"
+            )
+        return grad_input, grad_gate_up, grad_down, None, grad_weights, grad_bias, None, None, None

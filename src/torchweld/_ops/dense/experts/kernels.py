@@ -1,0 +1,180 @@
+"""The launchers of the experts' operators."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweld._core.launch import WITH_ASSERTS, cdiv, dense, multiprocessors, next_power_of_2
+from torchweld._ops.dense.experts import product_kernels as products
+from torchweld._ops.dense.experts import routing_kernels as routing
+from torchweld._ops.dense.experts.autograd import TILE_ROWS
+from torchweld._ops.dense.experts.tiles import choose_tile
+
+_CHUNK = 128
+
+
+def sort_by_expert(outputs: tuple[Tensor, ...], experts: Tensor, weights: Tensor, count: int) -> None:
+    if (slots := experts.numel()) == 0:
+        outputs[3].zero_()
+        return
+    chunks, experts, sizes = cdiv(slots, _CHUNK), experts.contiguous(), {"EXPERTS": count, "CHUNK": _CHUNK}
+    counts = outputs[0].new_empty(count * chunks)
+    routing.routed_mlp_forward_count_kernel(chunks, experts, counts, slots, **sizes, **WITH_ASSERTS)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    routing.routed_mlp_forward_sort_kernel(
+        chunks, experts, weights.contiguous(), ends, *outputs, slots, TOP_K=experts.shape[1], **sizes
+    )
+
+
+def _most_tiles(tiles: Tensor) -> int:
+    return tiles.shape[0] // 3
+
+
+def plan_groups(outputs: tuple[Tensor, Tensor], offsets: Tensor, rows: int) -> None:
+    groups = offsets.shape[0]
+    routing.grouped_linear_forward_plan_kernel(
+        groups, offsets.contiguous(), *outputs, rows, _most_tiles(outputs[0]), GROUPS=groups, ROWS=TILE_ROWS,
+        BLOCK=next_power_of_2(groups), **WITH_ASSERTS,
+    )  # fmt: skip
+
+
+def _in_either_order(weight: Tensor) -> tuple[Tensor, bool]:
+    """The weights with no gaps, and whether their last two dimensions are swapped in memory."""
+    if not weight.is_contiguous() and weight.transpose(1, 2).is_contiguous():
+        return weight, True
+    return weight.contiguous(), False
+
+
+def grouped_product(
+    out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, tiles: Tensor, offsets: Tensor | None, name: str
+) -> None:
+    if out.numel() == 0:
+        return
+    input, (weight, transposed), (_, width, depth) = input.contiguous(), _in_either_order(weight), weight.shape
+    tile = choose_tile(width, 2, input, weight, out)
+    products.grouped_product_kernel(
+        tile.programs(_most_tiles(tiles) * cdiv(width, tile.columns), out), tiles, None,
+        tile.rows(input, TILE_ROWS, tile.step), tile.weight(weight, transposed), dense(bias),
+        tile.rows(out, TILE_ROWS, tile.columns // tile.parts),
+        NAME=name, WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, **tile.constants(input),
+    )  # fmt: skip
+    if offsets is not None:
+        routing.clear_rest_kernel(
+            4 * multiprocessors(out.device), out, offsets.contiguous(), len(offsets), len(out),
+            NAME=name, WIDTH=width, BLOCK=2048,
+        )  # fmt: skip
+
+
+def grouped_weight_gradient(
+    out: Tensor,
+    left: Tensor,
+    left_tokens: Tensor | None,
+    right: Tensor,
+    right_tokens: Tensor | None,
+    groups: Tensor,
+    _dtype: torch.dtype,
+    name: str,
+) -> None:
+    if left.numel() == 0:
+        out.zero_()
+        return
+    left, right, (count, height, width) = left.contiguous(), right.contiguous(), out.shape
+    tile = choose_tile(width, out.itemsize, left, right, out)
+    kernel = products.flat_weight_gradient_kernel if tile.described else products.weight_gradient_kernel
+    kernel(
+        tile.programs(count * cdiv(height, TILE_ROWS) * cdiv(width, tile.columns), out), groups,
+        tile.rows(left, tile.step, TILE_ROWS) if left_tokens is None else left, left_tokens,
+        tile.rows(right, tile.step, tile.columns) if right_tokens is None else right, right_tokens,
+        tile.matrices(out, 1, TILE_ROWS, tile.columns // tile.parts),
+        NAME=name, GROUPS=count, HEIGHT=height, WIDTH=width, AHEAD=True, **tile.constants(left),
+    )  # fmt: skip
+
+
+def grouped_bias_gradient(out: Tensor, grad: Tensor, groups: Tensor, _dtype: torch.dtype) -> None:
+    count, width = out.shape
+    routing.grouped_linear_backward_bias_kernel(
+        count * cdiv(width, 64), groups, grad.contiguous(), out, WIDTH=width, ROWS=64, BLOCK=64
+    )
+
+
+def _gate_constants(activation: str, alpha: float, limit: float, up_offset: float) -> dict[str, Any]:
+    return {"ACTIVATION": activation, "ALPHA": alpha, "LIMIT": None if limit == math.inf else limit, "UP_OFFSET": up_offset}
+
+
+def routed_gate_forward(
+    outputs: tuple[Tensor, Tensor | None],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tokens: Tensor,
+    scales: Tensor,
+    tiles: Tensor,
+    activation: str,
+    interleaved: bool,
+    alpha: float,
+    limit: float,
+    up_offset: float,
+    _save: bool,
+) -> None:
+    hidden, projected = outputs
+    if hidden.numel() == 0:
+        return
+    input, (weight, transposed), (_, width, depth) = input.contiguous(), _in_either_order(weight), weight.shape
+    tile = choose_tile(width, 1, input, weight, hidden)
+    results = hidden, *((None, None) if projected is None else projected)
+    products.routed_mlp_forward_gate_kernel(
+        tile.programs(_most_tiles(tiles) * cdiv(width, tile.columns), input), tiles, tokens, scales, input,
+        tile.weight(weight, transposed, paired=not interleaved), dense(bias),
+        *(tile.rows(result, TILE_ROWS, tile.columns // 2 // tile.parts) for result in results),
+        **_gate_constants(activation, alpha, limit, up_offset), INTERLEAVED=interleaved,
+        WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, **tile.constants(input),
+    )  # fmt: skip
+
+
+def routed_gate_backward(
+    outputs: tuple[Tensor, Tensor | None],
+    grad_out: Tensor,
+    down_weight: Tensor,
+    projected: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    scales: Tensor,
+    tiles: Tensor,
+    activation: str,
+    interleaved: bool,
+    alpha: float,
+    limit: float,
+    up_offset: float,
+    _weights_dtype: torch.dtype | None,
+) -> None:
+    grad, grad_weights = outputs
+    if (slots := len(grad)) == 0:
+        return
+    grad_out, projected, (_, depth, width) = grad_out.contiguous(), projected.contiguous(), down_weight.shape
+    weight, transposed = _in_either_order(down_weight.transpose(1, 2))
+    tile = choose_tile(width, 4, grad_out, weight, projected)
+    blocks, part = cdiv(width, tile.columns), tile.columns // tile.parts
+    partials = scales.new_empty(blocks, slots)
+    if interleaved:
+        grads = [tile.rows(grad, TILE_ROWS, 2 * part), None]
+    else:
+        grads = [tile.rows(half, TILE_ROWS, part) for half in grad.chunk(2, 1)]
+    products.routed_mlp_backward_gate_kernel(
+        tile.programs(_most_tiles(tiles) * blocks, grad), tiles, tokens, scales, grad_out,
+        tile.weight(weight, transposed), *projected, *grads, partials, slots,
+        **_gate_constants(activation, alpha, limit, up_offset),
+        WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, **tile.constants(grad_out),
+    )  # fmt: skip
+    if grad_weights is not None:
+        routing.routed_mlp_backward_weights_kernel(
+            cdiv(slots, 256), partials, rows, grad_weights, slots, PARTS=blocks, BLOCK=256
+        )
+
+
+def combine_rows(out: Tensor, values: Tensor, rows: Tensor, _dtype: torch.dtype, direction: str) -> None:
+    (tokens, width), block = out.shape, min(next_power_of_2(out.shape[1]), 1024)
+    routing.combine_kernel(
+        tokens * cdiv(width, block), values, rows, out, DIRECTION=direction, TOP_K=rows.shape[1], WIDTH=width, BLOCK=block
+    )

@@ -1,0 +1,349 @@
+"""The grouped products, with the gather and the gate inside them.
+
+Programs take tiles in turn from a table on the device. With `FLATTEN` there are only as many programs as the card
+runs at once, and each loads its next tile's operands while it finishes this one.
+"""
+
+import triton
+import triton.language as tl
+
+from torchweld._core.activation_kernels import activate
+from torchweld._core.kernels import load
+from torchweld._core.launch import Kernel
+from torchweld._ops.dense.experts.operands import column_parts, load_rows, load_weight, source_rows, store_rows
+
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def _in_bands(index: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """Walks a grid of tiles in bands of rows, so that the tiles in progress share their operands in L2."""
+    top = index // (_BAND * WIDTH) * _BAND
+    within, band = index - top * WIDTH, tl.minimum(height - top, _BAND)
+    return top + within % band, within // band
+
+
+@triton.jit
+def _read_entry(entry: tl.tensor) -> tuple:
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+
+@triton.jit
+def _multiply_tile(
+    tiles: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    tokens: tl.tensor,
+    input: tl.tensor,
+    weight: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PAIRED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple:
+    """A tile of `input[tokens] @ weight[group]ᵀ`, its group, its first row, its number of rows and its first column."""
+    tile, block = _in_bands(index, count, (WIDTH + COLUMNS - 1) // COLUMNS)
+    group, start, size = _read_entry(tiles + 1 + 3 * tile)
+    source, first = source_rows(tokens, start, size, ROWS), block * COLUMNS
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(0, DEPTH, STEP):
+        left = load_rows(input, source, start, size, step, DEPTH, STEP)
+        right = load_weight(weight, group, first, step, WIDTH, DEPTH, TRANSPOSED, PAIRED, COLUMNS, STEP)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    return total, group, start, size, first
+
+
+@triton.jit
+def _gate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    PRECISE: tl.constexpr,
+) -> tuple:
+    """The gated value, and its derivatives by `gate` and by `up`. The clamps keep a NaN, as torch's do."""
+    if LIMIT is not None:
+        gate_passes, up_passes = gate <= LIMIT, tl.abs(up) <= LIMIT
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    value, slope = activate(gate * ALPHA, ACTIVATION, PRECISE)
+    value *= 1 / ALPHA
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    by_gate, by_up = slope * up, value
+    if LIMIT is not None:
+        by_gate, by_up = tl.where(gate_passes, by_gate, 0.0), tl.where(up_passes, by_up, 0.0)
+    return value * up, by_gate, by_up
+
+
+@Kernel.named(lambda NAME: f"{NAME}_kernel")
+def grouped_product_kernel(
+    tiles: tl.tensor,
+    tokens: tl.tensor,
+    input: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    NAME: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PARTS: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Multiplies each group of rows by its own weight, all in one launch and with no padding in memory."""
+    count = tl.load(tiles)
+    for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
+        total, group, start, size, first = _multiply_tile(
+            tiles, index, count, tokens, input, weight, WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP
+        )
+        parts = column_parts(total, PARTS)
+        for part in tl.static_range(PARTS):
+            values, left = parts[part], first + part * (COLUMNS // PARTS)
+            if bias is not None:
+                column = left + tl.arange(0, COLUMNS // PARTS)
+                values += load(bias + group.to(tl.int64) * WIDTH + column, column < WIDTH)[None, :]
+            store_rows(out, values, start, size, left, WIDTH, WIDTH)
+
+
+@Kernel
+def routed_mlp_forward_gate_kernel(
+    tiles: tl.tensor,
+    tokens: tl.tensor,
+    scales: tl.tensor,
+    input: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    hidden: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PARTS: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """The first product, which gathers its rows as it loads them and applies the gate before it stores them.
+
+    It applies the routing weights too, since these rows are narrower than the second product's, and nothing then
+    needs that product's result in backward. `gates` and `ups` keep the gate's inputs for backward.
+    """
+    HALF: tl.constexpr = WIDTH // 2
+    BLOCK: tl.constexpr = COLUMNS // 2 // PARTS
+    count = tl.load(tiles)
+    for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
+        total, group, start, size, first = _multiply_tile(
+            tiles, index, count, tokens, input, weight,
+            WIDTH, DEPTH, TRANSPOSED, not INTERLEAVED, PRECISION, ROWS, COLUMNS, STEP,
+        )  # fmt: skip
+        row = tl.arange(0, ROWS)
+        scale = load(scales + start + row, row < size)[:, None]
+        halves = total.reshape(ROWS, COLUMNS // 2, 2).split() if INTERLEAVED else column_parts(total, 2)
+        gate_parts, up_parts = column_parts(halves[0], PARTS), column_parts(halves[1], PARTS)
+        for part in tl.static_range(PARTS):
+            gate, up, left = gate_parts[part], up_parts[part], first // 2 + part * BLOCK
+            if bias is not None:
+                column = left + tl.arange(0, BLOCK)
+                at = bias + group.to(tl.int64) * WIDTH + (2 * column if INTERLEAVED else column)
+                gate += load(at, column < HALF)[None, :]
+                up += load(at + (1 if INTERLEAVED else HALF), column < HALF)[None, :]
+            if gates is not None:
+                store_rows(gates, gate, start, size, left, HALF, HALF)
+                store_rows(ups, up, start, size, left, HALF, HALF)
+            value, _, _ = _gate(gate, up, ACTIVATION, ALPHA, LIMIT, UP_OFFSET, input.dtype.element_ty == tl.float32)
+            store_rows(hidden, value * scale, start, size, left, HALF, HALF)
+
+
+@Kernel
+def routed_mlp_backward_gate_kernel(
+    tiles: tl.tensor,
+    tokens: tl.tensor,
+    scales: tl.tensor,
+    grad_out: tl.tensor,
+    weight: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    grad_gates: tl.tensor,
+    grad_ups: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.int64,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PARTS: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    """Takes the gathered gradient through the second product and the gate, with no trip to memory between them.
+
+    Each tile also leaves its part of the routing weights' gradient. Without `grad_ups`, `grad_gates` gets both
+    gradients, interleaved.
+    """
+    BLOCK: tl.constexpr = COLUMNS // PARTS
+    count = tl.load(tiles)
+    for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
+        total, _, start, size, first = _multiply_tile(
+            tiles, index, count, tokens, grad_out, weight,
+            WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP,
+        )  # fmt: skip
+        row = tl.arange(0, ROWS)
+        scale = load(scales + start + row, row < size)[:, None]
+        parts, grad_scale = column_parts(total, PARTS), tl.zeros((ROWS,), tl.float32)
+        for part in tl.static_range(PARTS):
+            left = first + part * BLOCK
+            if isinstance(gates, tl.tensor):
+                at = (start + row).to(tl.int64)[:, None] * WIDTH + left + tl.arange(0, BLOCK)[None, :]
+                mask = (row[:, None] < size) & (left + tl.arange(0, BLOCK)[None, :] < WIDTH)
+                gate, up = load(gates + at, mask), load(ups + at, mask)
+            else:
+                gate = load_rows(gates, None, start, size, left, WIDTH, BLOCK).to(tl.float32)
+                up = load_rows(ups, None, start, size, left, WIDTH, BLOCK).to(tl.float32)
+            value, by_gate, by_up = _gate(
+                gate, up, ACTIVATION, ALPHA, LIMIT, UP_OFFSET, grad_out.dtype.element_ty == tl.float32
+            )
+            grad_scale += tl.sum(parts[part] * value, 1)
+            grad = parts[part] * scale
+            if grad_ups is None:
+                both = tl.interleave(grad * by_gate, grad * by_up)
+                store_rows(grad_gates, both, start, size, 2 * left, 2 * WIDTH, 2 * WIDTH)
+            else:
+                store_rows(grad_gates, grad * by_gate, start, size, left, WIDTH, 2 * WIDTH)
+                store_rows(grad_ups, grad * by_up, start, size, left, WIDTH, 2 * WIDTH)
+        tl.store(partials + first // COLUMNS * rows + start + row, grad_scale, mask=row < size)
+
+
+@Kernel.named(lambda NAME: f"{NAME}_kernel")
+def weight_gradient_kernel(
+    groups: tl.tensor,
+    left: tl.tensor,
+    left_tokens: tl.tensor,
+    right: tl.tensor,
+    right_tokens: tl.tensor,
+    out: tl.tensor,
+    NAME: tl.constexpr,
+    GROUPS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PARTS: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """`leftᵀ @ right` over each group's rows. It gathers an operand as it loads it, so no gathered copy is kept."""
+    DOWN: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    for index in tl.range(tl.program_id(0), GROUPS * DOWN * ACROSS, tl.num_programs(0), flatten=FLATTEN):
+        group, start, size = _read_entry(groups + 3 * (index // (DOWN * ACROSS)))
+        down, across = _in_bands(index % (DOWN * ACROSS), DOWN, ACROSS)
+        top, first = down * ROWS, across * COLUMNS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        if AHEAD:
+            left_rows = source_rows(left_tokens, start, size, STEP)
+            right_rows = source_rows(right_tokens, start, size, STEP)
+        for step in range(0, tl.maximum(size, 1), STEP):
+            if not AHEAD:
+                left_rows = source_rows(left_tokens, start + step, size - step, STEP)
+                right_rows = source_rows(right_tokens, start + step, size - step, STEP)
+            a = load_rows(left, left_rows, start + step, size - step, top, HEIGHT, ROWS)
+            b = load_rows(right, right_rows, start + step, size - step, first, WIDTH, COLUMNS)
+            if AHEAD:
+                left_rows = source_rows(left_tokens, start + step + STEP, size - step - STEP, STEP)
+                right_rows = source_rows(right_tokens, start + step + STEP, size - step - STEP, STEP)
+            total = tl.dot(a.T, b, total, input_precision=PRECISION)
+        parts = column_parts(total, PARTS)
+        for part in tl.static_range(PARTS):
+            column = first + part * (COLUMNS // PARTS)
+            if isinstance(out, tl.tensor):
+                matrix = out + group.to(tl.int64) * HEIGHT * WIDTH
+                store_rows(matrix, parts[part], top, HEIGHT - top, column, WIDTH, WIDTH)
+            else:
+                out.store([group, top, column], parts[part].to(out.dtype).reshape(1, ROWS, COLUMNS // PARTS))
+
+
+@Kernel
+def flat_weight_gradient_kernel(
+    groups: tl.tensor,
+    left: tl.tensor,
+    left_tokens: tl.tensor,
+    right: tl.tensor,
+    right_tokens: tl.tensor,
+    out: tl.tensor,
+    NAME: tl.constexpr,
+    GROUPS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PARTS: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    DOWN: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    TILES: tl.constexpr = GROUPS * DOWN * ACROSS
+    programs = tl.num_programs(0)
+    steps = 0
+    for base in range(tl.program_id(0), TILES, programs * 128):
+        mine = base + tl.arange(0, 128) * programs
+        sizes = tl.load(groups + 3 * (mine // (DOWN * ACROSS)) + 2, mask=mine < TILES, other=0)
+        steps += tl.sum(tl.where(mine < TILES, tl.maximum(tl.cdiv(sizes, STEP), 1), 0))
+    index = tl.program_id(0)
+    group, start, size = _read_entry(groups + 3 * (tl.minimum(index, TILES - 1) // (DOWN * ACROSS)))
+    left_rows = source_rows(left_tokens, start, size, STEP)
+    right_rows = source_rows(right_tokens, start, size, STEP)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for _ in range(steps):
+        down, across = _in_bands(index % (DOWN * ACROSS), DOWN, ACROSS)
+        top, first = down * ROWS, across * COLUMNS
+        a = load_rows(left, left_rows, start, size, top, HEIGHT, ROWS)
+        b = load_rows(right, right_rows, start, size, first, WIDTH, COLUMNS)
+        last, finished = size <= STEP, group + 0
+        following = _read_entry(groups + 3 * (tl.minimum(index + programs, TILES - 1) // (DOWN * ACROSS)))
+        index = tl.where(last, index + programs, index)
+        group = tl.where(last, following[0], group)
+        start = tl.where(last, following[1], start + STEP)
+        size = tl.where(last, following[2], size - STEP)
+        left_rows = source_rows(left_tokens, start, size, STEP)
+        right_rows = source_rows(right_tokens, start, size, STEP)
+        total = tl.dot(a.T, b, total, input_precision=PRECISION)
+        if last:
+            parts = column_parts(total, PARTS)
+            for part in tl.static_range(PARTS):
+                column = first + part * (COLUMNS // PARTS)
+                if isinstance(out, tl.tensor):
+                    matrix = out + finished.to(tl.int64) * HEIGHT * WIDTH
+                    store_rows(matrix, parts[part], top, HEIGHT - top, column, WIDTH, WIDTH)
+                else:
+                    out.store([finished, top, column], parts[part].to(out.dtype).reshape(1, ROWS, COLUMNS // PARTS))
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
