@@ -1,5 +1,6 @@
 """Optimizers, layers and a loss that work across the ranks of torch.distributed."""
 
+from torchweld._distributed.experts import ShardedMixtureOfExperts
 from torchweld._distributed.halo import HaloExchange
 from torchweld._distributed.optimizers import ShardedAdam, ShardedAdamW, ShardedLAMB
 from torchweld._distributed.spatial import SpatialBottleneck
@@ -12,6 +13,7 @@ __all__ = [
     "ShardedAdamW",
     "ShardedEmbeddingTables",
     "ShardedLAMB",
+    "ShardedMixtureOfExperts",
     "SpatialBottleneck",
     "place_tables",
     "vocab_parallel_cross_entropy",

@@ -23,6 +23,7 @@ from torchweld._ops.blocksparse.small_float.api import (
 )
 from torchweld._ops.blocksparse.top_k.api import rectified_top_k, sparse_relu, top_k_softmax
 from torchweld._ops.conv.convolution.api import conv1d, conv2d, conv3d
+from torchweld._ops.dense.experts.api import grouped_linear, routed_mlp
 from torchweld._ops.dense.gated.api import geglu, swiglu
 from torchweld._ops.dense.linear.api import linear, mlp
 from torchweld._ops.dense.pointwise.api import bias_activation, dropout, dropout_add
@@ -68,6 +69,7 @@ __all__ = [
     "filter_gradient",
     "geglu",
     "group_norm",
+    "grouped_linear",
     "index_mul_2d",
     "joint_rnnt_loss",
     "layer_norm",
@@ -83,6 +85,7 @@ __all__ = [
     "rnnt_loss",
     "rotary",
     "rotary_2d",
+    "routed_mlp",
     "segment_layer_norm",
     "sigmoid_focal_loss",
     "sparse_relu",

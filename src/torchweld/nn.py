@@ -15,6 +15,7 @@ from torchweld._ops.blocksparse.layers.linear import BlockSparseLinear
 from torchweld._ops.blocksparse.lstm.api import LSTM
 from torchweld._ops.conv.convolution.api import Conv1d, Conv2d, Conv3d
 from torchweld._ops.conv.convolution.bottleneck import FrozenBottleneck
+from torchweld._ops.dense.experts.mixture import MixtureOfExperts
 from torchweld._ops.dense.gated.api import GeGLU, SwiGLU
 from torchweld._ops.dense.linear.api import MLP
 from torchweld._ops.dense.pointwise.api import BiasActivation, Dropout
@@ -68,6 +69,7 @@ __all__ = [
     "LayerNorm",
     "LinearCrossEntropyLoss",
     "MaskedSoftmax",
+    "MixtureOfExperts",
     "MultiheadAttention",
     "RMSNorm",
     "RNNTLoss",

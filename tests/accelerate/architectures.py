@@ -20,6 +20,8 @@ _BART |= {
 }
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 _GROUPS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16}
+_DELTA_NET |= {f"linear_{part}": 8 for part in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 _MULTIMODAL_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 _QWEN_VL = {
     "text_config": _DECODER | {"rope_parameters": _MULTIMODAL_ROTARY},
@@ -143,6 +145,9 @@ ARCHITECTURES = {
     "Nemotron": _hub("NemotronForCausalLM", _DECODER),
     "Mixtral": _hub("MixtralForCausalLM", _EXPERTS | {"num_local_experts": 4}),
     "Qwen3-MoE": _hub("Qwen3MoeForCausalLM", _EXPERTS | {"num_experts": 4}),
+    "Qwen3-Next": _hub("Qwen3NextForCausalLM", _EXPERTS | _DELTA_NET | {"num_experts": 4}),
+    "GLM-4-MoE": _hub("Glm4MoeForCausalLM", _EXPERTS | _GROUPS),
+    "OLMoE": _hub("OlmoeForCausalLM", _EXPERTS | {"num_experts": 4}),
     "GPT-OSS": _hub("GptOssForCausalLM", _EXPERTS | {"num_local_experts": 4, "sliding_window": 4}),
     "DeepSeek-V3": _hub(
         "DeepseekV3ForCausalLM", _EXPERTS | _LATENT | _GROUPS | {"num_key_value_heads": 2, "head_dim": 8}

@@ -112,6 +112,7 @@ SCRIPTABLE = {
     "TransformerLayer-packed": (Packed, lambda n: (randn(2 * n + 1, 8), torch.arange(n + 1, device=DEVICE) * 2)),
 }
 TRACEABLE = {
+    "MixtureOfExperts": (lambda: nn.MixtureOfExperts(8, 4, 3, 2, bias=True, balance_loss=True), floats((2, 8))),
     "SyncBatchNorm": (lambda: nn.SyncBatchNorm(4, activation="relu"), IMAGES),
     "BlockSparseLinear": (lambda: nn.BlockSparseLinear(LAYOUT, 8, gate="learned", weight_norm=True), floats((16,))),
     **{

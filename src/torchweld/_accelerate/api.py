@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from torchweld._accelerate import loss, unit
 from torchweld._accelerate.executor import Executor
+from torchweld._accelerate.experts import config_view
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.selection import check_model, modules_to_convert
 
@@ -29,6 +30,13 @@ def accelerate(model: _Model, *, fuse_loss: bool = False, pack: bool = False, gr
     """
     check_model(model)
     _convert(model, Options(pack=pack, graphs=graphs))
+    options = Options()
+    config_view.attach(model)
+    for module in modules_to_convert(model):
+        if (old := unit.unit_of(module)) is None:
+            unit.convert(module, options)
+        elif old.options | options != old.options:
+            unit.convert(module, old.options | options)
     if fuse_loss:
         loss.attach(model)
     return model
@@ -53,6 +61,7 @@ def decelerate(model: _Model) -> _Model:
     """Undoes `accelerate`, in place, and returns the model."""
     check_model(model)
     loss.detach(model)
+    config_view.detach(model)
     for module in model.modules():
         unit.restore(module)
     return model

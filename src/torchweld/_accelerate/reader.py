@@ -24,6 +24,7 @@ from torchweld._accelerate.hooks import hiding_idle_hooks
 from torchweld._accelerate.options import Options
 from torchweld._accelerate.program import Program, Unreadable
 from torchweld._accelerate.rehearsal import start_triton_meanwhile
+from torchweld._core.versions import constant_under_compile
 
 MISSED: Any = object()
 # In force only while a layer is read. Most of them turn on guards that Dynamo skips for speed.
@@ -70,9 +71,16 @@ class Call:
 
 class _Current(threading.local):
     call: Call | None = None
+    is_reading = False
 
 
 _CURRENT = _Current()
+
+
+@constant_under_compile
+def is_reading() -> bool:
+    """Whether Dynamo is tracing for a reader, and not for the user's own `torch.compile`."""
+    return _CURRENT.is_reading
 
 
 class ReadFailed(Unreadable):
@@ -181,7 +189,7 @@ class Reader:
 
         state = random.getstate()
         settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-        outer, _CURRENT.call = _CURRENT.call, None
+        outer, _CURRENT.call, _CURRENT.is_reading = _CURRENT.call, None, True
         try:
             with (
                 _LOCK,
@@ -201,7 +209,7 @@ class Reader:
             random.setstate(state)
             raise ReadFailed(_reason(error)) from error
         finally:
-            _CURRENT.call = outer
+            _CURRENT.call, _CURRENT.is_reading = outer, False
         if result is MISSED:
             raise Unreadable("Dynamo is turned off")
         return result

@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from torchweld._accelerate.experts.config_view import is_experts
 from torchweld._accelerate.unit import is_compiled_by_user
 
 LAYER = "layer"
@@ -68,6 +69,8 @@ def kind_of(module: Module) -> str | None:
         return kind
     if isinstance(module, _BatchNorm):
         return None if isinstance(module, torch.nn.SyncBatchNorm) else "BatchNorm"
+    if is_experts(module):
+        return "experts"
     if not module._modules:
         return _norm_kind(module) if _looks_like_a_norm(module) else None
     size = _size(module)

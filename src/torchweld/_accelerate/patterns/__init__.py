@@ -13,6 +13,7 @@ from torchweld._accelerate.patterns import (
     casts,
     channel_norms,
     convolutions,
+    experts,
     feed_forward,
     linears,
     lora,
@@ -29,6 +30,7 @@ Pattern = Callable[[LayerGraph], None]
 
 PATTERNS: tuple[Pattern, ...] = (
     # Each of torch's ops, and each formula written by hand, becomes one step.
+    experts.mixtures,
     attention.multi_head_attention,
     attention.scaled_dot_product,
     norms.torch_norms,

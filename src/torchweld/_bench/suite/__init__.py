@@ -7,6 +7,7 @@ from torchweld._bench.suite import (
     conv,
     dense,
     embedding,
+    experts,
     layer,
     loss,
     lstm,
@@ -16,6 +17,7 @@ from torchweld._bench.suite import (
 )
 
 _FAMILIES = (
-    optimizers, norm, dense, loss, attention, layer, conv, speech, embedding, block_linear, block_attention, lstm,
+    optimizers, norm, dense, experts, loss, attention, layer, conv, speech, embedding, block_linear, block_attention,
+    lstm,
 )  # fmt: skip
 BENCHMARKS = {benchmark.name: benchmark for family in _FAMILIES for benchmark in family.BENCHMARKS}

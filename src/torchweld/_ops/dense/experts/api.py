@@ -124,7 +124,7 @@ def routed_mlp(
         gate_up_bias: `[experts, 2 * inner]`.
         down_bias: `[experts, width]`.
         interleaved: The rows of `gate_up_weight` alternate between gate and up.
-        alpha: The activation becomes `activation(alpha * gate) / alpha`. For SiLU that is `gate * sigmoid(alpha * gate)`.
+        alpha: Use `activation(alpha * gate) / alpha`. For SiLU that is `gate * sigmoid(alpha * gate)`.
         limit: First clamp `gate` to at most this, and `up` to within this of zero.
         up_offset: Add this to `up`, after the clamp.
     """

@@ -39,17 +39,8 @@ def grouped_product(
 
 
 @operator()
-def grouped_weight_gradient(
-    left: Tensor,
-    left_tokens: Tensor | None,
-    right: Tensor,
-    right_tokens: Tensor | None,
-    groups: Tensor,
-    *,
-    dtype: torch.dtype,
-    name: str,
-) -> Tensor:
-    """`left[left_tokens]ᵀ @ right[right_tokens]` over each group's rows."""
+def grouped_weight_gradient(left: Tensor, right: Tensor, groups: Tensor, *, dtype: torch.dtype, name: str) -> Tensor:
+    """`leftᵀ @ right` over each group's rows."""
     return left.new_empty(groups.shape[0], left.shape[1], right.shape[1], dtype=dtype)
 
 
@@ -106,18 +97,17 @@ def combine_rows(values: Tensor, rows: Tensor, *, dtype: torch.dtype, direction:
     return values.new_empty(rows.shape[0], values.shape[1], dtype=dtype)
 
 
-def _weight_gradient(
-    weight: Tensor,
-    grad: tuple[Tensor, Tensor | None],
-    input: tuple[Tensor, Tensor | None],
-    groups: Tensor,
-    dtype: torch.dtype,
-    name: str,
-) -> Tensor:
-    """Laid out as `weight` is, which saves autograd a copy. An operand comes with the tokens that gather it."""
+@operator()
+def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """Each token's values, in each of its rows."""
+    return values.new_empty(rows.numel(), values.shape[1])
+
+
+def _weight_gradient(weight: Tensor, grad: Tensor, input: Tensor, groups: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Laid out as `weight` is, which saves autograd a copy."""
     if not torch.compiler.is_compiling() and weight.stride(2) > weight.stride(1):
-        return grouped_weight_gradient(*input, *grad, groups, dtype=dtype, name=name).transpose(1, 2)
-    return grouped_weight_gradient(*grad, *input, groups, dtype=dtype, name=name)
+        return grouped_weight_gradient(input, grad, groups, dtype=dtype, name=name).transpose(1, 2)
+    return grouped_weight_gradient(grad, input, groups, dtype=dtype, name=name)
 
 
 class GroupedLinear(Function):
@@ -142,7 +132,7 @@ class GroupedLinear(Function):
         if needs_input:
             grad_input = grouped_product(grad, weight.transpose(1, 2), None, tiles, offsets, name=f"{name}_input")
         if needs_weight:
-            grad_weight = _weight_gradient(weight, (grad, None), (input, None), groups, weight_dtype, f"{name}_weight")
+            grad_weight = _weight_gradient(weight, grad, input, groups, weight_dtype, f"{name}_weight")
         if needs_bias:
             grad_bias = grouped_bias_gradient(grad, groups, bias_dtype)
         return cast(grad_input, input_dtype), grad_weight, None, grad_bias, None
@@ -199,17 +189,19 @@ class RoutedMLP(Function):
                 weights_dtype=weights_dtype if needs_weights else None,
             )  # fmt: skip
             if needs_input:  # First, so that its wide rows are freed before the weights' gradients exist.
-                grad_input = grouped_product(grad, gate_up_weight.transpose(1, 2), None, tiles, None, name=f"{name}_input")
+                grad_input = grouped_product(
+                    grad, gate_up_weight.transpose(1, 2), None, tiles, None, name=f"{name}_input"
+                )
                 grad_input = combine_rows(grad_input, rows, dtype=input_dtype, direction="backward")
             if needs_gate_up:
                 grad_gate_up = _weight_gradient(
-                    gate_up_weight, (grad, None), (input, tokens), groups, gate_up_dtype, f"{name}_gate_up_weight"
+                    gate_up_weight, grad, gather_rows(input, rows), groups, gate_up_dtype, f"{name}_gate_up_weight"
                 )
             if needs_bias:
                 grad_bias = grouped_bias_gradient(grad, groups, bias_dtype)
             del grad
         if needs_down:
             grad_down = _weight_gradient(
-                down_weight, (grad_out, tokens), (hidden, None), groups, down_dtype, f"{name}_down_weight"
+                down_weight, gather_rows(grad_out, rows), hidden, groups, down_dtype, f"{name}_down_weight"
             )
         return grad_input, grad_gate_up, grad_down, None, grad_weights, grad_bias, None, None, None

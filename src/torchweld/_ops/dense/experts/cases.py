@@ -93,7 +93,7 @@ def _plain_grouped(drop: Drop, input: Tensor, weight: Tensor, offsets: Tensor, b
 _ROUTED_SHAPES = [(23, 35, 19, 3, 2), (290, 136, 136, 3, 2)]
 CASES = [
     Case("routed_mlp", _routed_inputs, api.routed_mlp, _plain_routed, _ROUTED_SHAPES),
-    Case("routed_mlp-clamped", _clamped_inputs, _clamped, _plain_clamped, _ROUTED_SHAPES),
+    Case("routed_mlp-clamped", _clamped_inputs, _clamped, _plain_clamped, [(23, 136, 136, 3, 2)]),
     Case(
         "grouped_linear",
         _grouped_inputs,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.launch import WITH_ASSERTS, cdiv, dense, multiprocessors, next_power_of_2
+from torchweld._core.launch import WITH_ASSERTS, Kernel, cdiv, dense, multiprocessors, next_power_of_2
 from torchweld._ops.dense.experts import product_kernels as products
 from torchweld._ops.dense.experts import routing_kernels as routing
 from torchweld._ops.dense.experts.autograd import TILE_ROWS
@@ -55,10 +55,10 @@ def grouped_product(
     input, (weight, transposed), (_, width, depth) = input.contiguous(), _in_either_order(weight), weight.shape
     tile = choose_tile(width, 2, input, weight, out)
     products.grouped_product_kernel(
-        tile.programs(_most_tiles(tiles) * cdiv(width, tile.columns), out), tiles, None,
+        tile.programs(_most_tiles(tiles) * cdiv(width, tile.columns), out), tiles,
         tile.rows(input, TILE_ROWS, tile.step), tile.weight(weight, transposed), dense(bias),
         tile.rows(out, TILE_ROWS, tile.columns // tile.parts),
-        NAME=name, WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, **tile.constants(input),
+        NAME=name, WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, FLATTEN=tile.described, **tile.constants(input),
     )  # fmt: skip
     if offsets is not None:
         routing.clear_rest_kernel(
@@ -68,27 +68,19 @@ def grouped_product(
 
 
 def grouped_weight_gradient(
-    out: Tensor,
-    left: Tensor,
-    left_tokens: Tensor | None,
-    right: Tensor,
-    right_tokens: Tensor | None,
-    groups: Tensor,
-    _dtype: torch.dtype,
-    name: str,
+    out: Tensor, left: Tensor, right: Tensor, groups: Tensor, _dtype: torch.dtype, name: str
 ) -> None:
     if left.numel() == 0:
         out.zero_()
         return
     left, right, (count, height, width) = left.contiguous(), right.contiguous(), out.shape
-    tile = choose_tile(width, out.itemsize, left, right, out)
-    kernel = products.flat_weight_gradient_kernel if tile.described else products.weight_gradient_kernel
-    kernel(
-        tile.programs(count * cdiv(height, TILE_ROWS) * cdiv(width, tile.columns), out), groups,
-        tile.rows(left, tile.step, TILE_ROWS) if left_tokens is None else left, left_tokens,
-        tile.rows(right, tile.step, tile.columns) if right_tokens is None else right, right_tokens,
+    tile, down = choose_tile(width, out.itemsize, left, right, out), cdiv(height, TILE_ROWS)
+    products.weight_gradient_kernel(
+        tile.programs(count * down * cdiv(width, tile.columns), out), groups,
+        tile.rows(left, tile.step, TILE_ROWS), tile.rows(right, tile.step, tile.columns),
         tile.matrices(out, 1, TILE_ROWS, tile.columns // tile.parts),
-        NAME=name, GROUPS=count, HEIGHT=height, WIDTH=width, AHEAD=True, **tile.constants(left),
+        NAME=name, GROUPS=count, HEIGHT=height, WIDTH=width, BAND=max(band for band in range(1, 17) if down % band == 0),
+        **tile.constants(left),
     )  # fmt: skip
 
 
@@ -100,7 +92,12 @@ def grouped_bias_gradient(out: Tensor, grad: Tensor, groups: Tensor, _dtype: tor
 
 
 def _gate_constants(activation: str, alpha: float, limit: float, up_offset: float) -> dict[str, Any]:
-    return {"ACTIVATION": activation, "ALPHA": alpha, "LIMIT": None if limit == math.inf else limit, "UP_OFFSET": up_offset}
+    return {
+        "ACTIVATION": activation,
+        "ALPHA": alpha,
+        "LIMIT": None if limit == math.inf else limit,
+        "UP_OFFSET": up_offset,
+    }
 
 
 def routed_gate_forward(
@@ -129,7 +126,7 @@ def routed_gate_forward(
         tile.weight(weight, transposed, paired=not interleaved), dense(bias),
         *(tile.rows(result, TILE_ROWS, tile.columns // 2 // tile.parts) for result in results),
         **_gate_constants(activation, alpha, limit, up_offset), INTERLEAVED=interleaved,
-        WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, **tile.constants(input),
+        WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, FLATTEN=tile.described, **tile.constants(input),
     )  # fmt: skip
 
 
@@ -165,7 +162,7 @@ def routed_gate_backward(
         tile.programs(_most_tiles(tiles) * blocks, grad), tiles, tokens, scales, grad_out,
         tile.weight(weight, transposed), *projected, *grads, partials, slots,
         **_gate_constants(activation, alpha, limit, up_offset),
-        WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, **tile.constants(grad_out),
+        WIDTH=width, DEPTH=depth, TRANSPOSED=transposed, FLATTEN=tile.described, **tile.constants(grad_out),
     )  # fmt: skip
     if grad_weights is not None:
         routing.routed_mlp_backward_weights_kernel(
@@ -173,8 +170,15 @@ def routed_gate_backward(
         )
 
 
+def _by_token(kernel: Kernel, values: Tensor, rows: Tensor, out: Tensor, **constants: Any) -> None:
+    (tokens, top_k), width = rows.shape, out.shape[1]
+    block = min(next_power_of_2(width), 1024)
+    kernel(tokens * cdiv(width, block), values.contiguous(), rows, out, **constants, TOP_K=top_k, WIDTH=width, BLOCK=block)
+
+
 def combine_rows(out: Tensor, values: Tensor, rows: Tensor, _dtype: torch.dtype, direction: str) -> None:
-    (tokens, width), block = out.shape, min(next_power_of_2(out.shape[1]), 1024)
-    routing.combine_kernel(
-        tokens * cdiv(width, block), values, rows, out, DIRECTION=direction, TOP_K=rows.shape[1], WIDTH=width, BLOCK=block
-    )
+    _by_token(routing.combine_kernel, values, rows, out, DIRECTION=direction)
+
+
+def gather_rows(out: Tensor, values: Tensor, rows: Tensor) -> None:
+    _by_token(routing.routed_mlp_backward_gather_kernel, values, rows, out)

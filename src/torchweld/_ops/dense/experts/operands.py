@@ -107,7 +107,9 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tuple:
         if (1 << level) < PARTS:
             halves: tl.tuple = ()
             for index in tl.static_range(1 << level):
-                left, right = parts[index].reshape(tile.shape[0], 2, tile.shape[1] >> (level + 1)).permute(0, 2, 1).split()
+                left, right = (
+                    parts[index].reshape(tile.shape[0], 2, tile.shape[1] >> (level + 1)).permute(0, 2, 1).split()
+                )
                 halves = halves + (left, right)
             parts = halves
     return parts

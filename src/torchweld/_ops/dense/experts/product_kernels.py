@@ -24,8 +24,19 @@ def _in_bands(index: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr) -> tuple
 
 
 @triton.jit
-def _read_entry(entry: tl.tensor) -> tuple:
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+def _rows_of(table: tl.tensor, entry: tl.tensor) -> tuple:
+    """An entry's first row, and its number of rows."""
+    return tl.load(table + 3 * entry + 1), tl.load(table + 3 * entry + 2)
+
+
+@triton.jit
+def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if left.dtype == tl.float32 and PRECISION == "ieee":
+        # One long chain of fp32 additions would be less accurate than cuBLAS. Triton makes one of a plain `+` too.
+        total = tl.fma(tl.dot(left, right, input_precision="ieee"), tl.full(total.shape, 1.0, tl.float32), total)
+    else:
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit
@@ -47,13 +58,14 @@ def _multiply_tile(
 ) -> tuple:
     """A tile of `input[tokens] @ weight[group]ᵀ`, its group, its first row, its number of rows and its first column."""
     tile, block = _in_bands(index, count, (WIDTH + COLUMNS - 1) // COLUMNS)
-    group, start, size = _read_entry(tiles + 1 + 3 * tile)
+    group = tl.load(tiles + 1 + 3 * tile)
+    start, size = _rows_of(tiles + 1, tile)
     source, first = source_rows(tokens, start, size, ROWS), block * COLUMNS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(0, DEPTH, STEP):
         left = load_rows(input, source, start, size, step, DEPTH, STEP)
         right = load_weight(weight, group, first, step, WIDTH, DEPTH, TRANSPOSED, PAIRED, COLUMNS, STEP)
-        total = tl.dot(left, right, total, input_precision=PRECISION)
+        total = _add_product(total, left, right, PRECISION)
     return total, group, start, size, first
 
 
@@ -85,7 +97,6 @@ def _gate(
 @Kernel.named(lambda NAME: f"{NAME}_kernel")
 def grouped_product_kernel(
     tiles: tl.tensor,
-    tokens: tl.tensor,
     input: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -105,7 +116,7 @@ def grouped_product_kernel(
     count = tl.load(tiles)
     for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
         total, group, start, size, first = _multiply_tile(
-            tiles, index, count, tokens, input, weight, WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP
+            tiles, index, count, None, input, weight, WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP
         )
         parts = column_parts(total, PARTS)
         for part in tl.static_range(PARTS):
@@ -212,18 +223,13 @@ def routed_mlp_backward_gate_kernel(
             tiles, index, count, tokens, grad_out, weight,
             WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP,
         )  # fmt: skip
-        row = tl.arange(0, ROWS)
+        row, source = tl.arange(0, ROWS), source_rows(None, start, size, ROWS)
         scale = load(scales + start + row, row < size)[:, None]
         parts, grad_scale = column_parts(total, PARTS), tl.zeros((ROWS,), tl.float32)
         for part in tl.static_range(PARTS):
             left = first + part * BLOCK
-            if isinstance(gates, tl.tensor):
-                at = (start + row).to(tl.int64)[:, None] * WIDTH + left + tl.arange(0, BLOCK)[None, :]
-                mask = (row[:, None] < size) & (left + tl.arange(0, BLOCK)[None, :] < WIDTH)
-                gate, up = load(gates + at, mask), load(ups + at, mask)
-            else:
-                gate = load_rows(gates, None, start, size, left, WIDTH, BLOCK).to(tl.float32)
-                up = load_rows(ups, None, start, size, left, WIDTH, BLOCK).to(tl.float32)
+            gate = load_rows(gates, source, start, size, left, WIDTH, BLOCK).to(tl.float32)
+            up = load_rows(ups, source, start, size, left, WIDTH, BLOCK).to(tl.float32)
             value, by_gate, by_up = _gate(
                 gate, up, ACTIVATION, ALPHA, LIMIT, UP_OFFSET, grad_out.dtype.element_ty == tl.float32
             )
@@ -242,9 +248,7 @@ def routed_mlp_backward_gate_kernel(
 def weight_gradient_kernel(
     groups: tl.tensor,
     left: tl.tensor,
-    left_tokens: tl.tensor,
     right: tl.tensor,
-    right_tokens: tl.tensor,
     out: tl.tensor,
     NAME: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -255,95 +259,45 @@ def weight_gradient_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
-    FLATTEN: tl.constexpr,
-    AHEAD: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
-    """`leftᵀ @ right` over each group's rows. It gathers an operand as it loads it, so no gathered copy is kept."""
-    DOWN: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    for index in tl.range(tl.program_id(0), GROUPS * DOWN * ACROSS, tl.num_programs(0), flatten=FLATTEN):
-        group, start, size = _read_entry(groups + 3 * (index // (DOWN * ACROSS)))
-        down, across = _in_bands(index % (DOWN * ACROSS), DOWN, ACROSS)
-        top, first = down * ROWS, across * COLUMNS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        if AHEAD:
-            left_rows = source_rows(left_tokens, start, size, STEP)
-            right_rows = source_rows(right_tokens, start, size, STEP)
-        for step in range(0, tl.maximum(size, 1), STEP):
-            if not AHEAD:
-                left_rows = source_rows(left_tokens, start + step, size - step, STEP)
-                right_rows = source_rows(right_tokens, start + step, size - step, STEP)
-            a = load_rows(left, left_rows, start + step, size - step, top, HEIGHT, ROWS)
-            b = load_rows(right, right_rows, start + step, size - step, first, WIDTH, COLUMNS)
-            if AHEAD:
-                left_rows = source_rows(left_tokens, start + step + STEP, size - step - STEP, STEP)
-                right_rows = source_rows(right_tokens, start + step + STEP, size - step - STEP, STEP)
-            total = tl.dot(a.T, b, total, input_precision=PRECISION)
-        parts = column_parts(total, PARTS)
-        for part in tl.static_range(PARTS):
-            column = first + part * (COLUMNS // PARTS)
-            if isinstance(out, tl.tensor):
-                matrix = out + group.to(tl.int64) * HEIGHT * WIDTH
-                store_rows(matrix, parts[part], top, HEIGHT - top, column, WIDTH, WIDTH)
-            else:
-                out.store([group, top, column], parts[part].to(out.dtype).reshape(1, ROWS, COLUMNS // PARTS))
+    """`leftᵀ @ right` over each group's rows.
 
-
-@Kernel
-def flat_weight_gradient_kernel(
-    groups: tl.tensor,
-    left: tl.tensor,
-    left_tokens: tl.tensor,
-    right: tl.tensor,
-    right_tokens: tl.tensor,
-    out: tl.tensor,
-    NAME: tl.constexpr,
-    GROUPS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    PARTS: tl.constexpr,
-    FLATTEN: tl.constexpr,
-    AHEAD: tl.constexpr,
-) -> None:
-    DOWN: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
+    These sums are short and differ in length, which Triton cannot flatten, so all of a program's tiles share one loop
+    here. Its steps divide only by constants, and read the table a step ahead. Programs take tiles back and forth, from
+    the largest group down, so that their shares are even.
+    """
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    TILES: tl.constexpr = GROUPS * DOWN * ACROSS
-    programs = tl.num_programs(0)
-    steps = 0
-    for base in range(tl.program_id(0), TILES, programs * 128):
-        mine = base + tl.arange(0, 128) * programs
-        sizes = tl.load(groups + 3 * (mine // (DOWN * ACROSS)) + 2, mask=mine < TILES, other=0)
-        steps += tl.sum(tl.where(mine < TILES, tl.maximum(tl.cdiv(sizes, STEP), 1), 0))
+    EACH: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS * ACROSS
+    TILES: tl.constexpr = GROUPS * EACH
+    programs, steps = tl.num_programs(0), 0
+    jump = 2 * (programs - tl.program_id(0)) - 1
+    for base in range(0, tl.cdiv(TILES, programs), 128):
+        turn = base + tl.arange(0, 128).to(tl.int64)
+        own = turn // 2 * 2 * programs + tl.program_id(0) + turn % 2 * jump
+        sizes = tl.load(groups + 3 * (own // EACH) + 2, mask=own < TILES, other=0)
+        steps += tl.sum(tl.where(own < TILES, tl.maximum(tl.cdiv(sizes, STEP), 1), 0))
     index = tl.program_id(0)
-    group, start, size = _read_entry(groups + 3 * (tl.minimum(index, TILES - 1) // (DOWN * ACROSS)))
-    left_rows = source_rows(left_tokens, start, size, STEP)
-    right_rows = source_rows(right_tokens, start, size, STEP)
+    start, size = _rows_of(groups, index // EACH)
+    next_start, next_size = _rows_of(groups, tl.minimum(index + jump, TILES - 1) // EACH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for _ in range(steps):
-        down, across = _in_bands(index % (DOWN * ACROSS), DOWN, ACROSS)
-        top, first = down * ROWS, across * COLUMNS
-        a = load_rows(left, left_rows, start, size, top, HEIGHT, ROWS)
-        b = load_rows(right, right_rows, start, size, first, WIDTH, COLUMNS)
-        last, finished = size <= STEP, group + 0
-        following = _read_entry(groups + 3 * (tl.minimum(index + programs, TILES - 1) // (DOWN * ACROSS)))
-        index = tl.where(last, index + programs, index)
-        group = tl.where(last, following[0], group)
-        start = tl.where(last, following[1], start + STEP)
-        size = tl.where(last, following[2], size - STEP)
-        left_rows = source_rows(left_tokens, start, size, STEP)
-        right_rows = source_rows(right_tokens, start, size, STEP)
-        total = tl.dot(a.T, b, total, input_precision=PRECISION)
-        if last:
-            parts = column_parts(total, PARTS)
+        rank, within = index // EACH, index % EACH
+        top, first = (within // (BAND * ACROSS) * BAND + within % BAND) * ROWS, within // BAND % ACROSS * COLUMNS
+        rows = source_rows(None, start, size, STEP)
+        a, b = load_rows(left, rows, start, size, top, HEIGHT, ROWS), load_rows(right, rows, start, size, first, WIDTH, COLUMNS)
+        is_last = size <= STEP
+        start, size = tl.where(is_last, next_start, start + STEP), tl.where(is_last, next_size, size - STEP)
+        index, jump = tl.where(is_last, index + jump, index), tl.where(is_last, 2 * programs - jump, jump)
+        next_start, next_size = _rows_of(groups, tl.minimum(index + jump, TILES - 1) // EACH)
+        total = _add_product(total, a.T, b, PRECISION)
+        if is_last:
+            group, parts = tl.load(groups + 3 * rank), column_parts(total, PARTS)
             for part in tl.static_range(PARTS):
                 column = first + part * (COLUMNS // PARTS)
                 if isinstance(out, tl.tensor):
-                    matrix = out + finished.to(tl.int64) * HEIGHT * WIDTH
+                    matrix = out + group.to(tl.int64) * HEIGHT * WIDTH
                     store_rows(matrix, parts[part], top, HEIGHT - top, column, WIDTH, WIDTH)
                 else:
-                    out.store([finished, top, column], parts[part].to(out.dtype).reshape(1, ROWS, COLUMNS // PARTS))
+                    out.store([group, top, column], parts[part].to(out.dtype).reshape(1, ROWS, COLUMNS // PARTS))
             total = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -122,6 +122,22 @@ def combine_kernel(
 
 
 @Kernel
+def routed_mlp_backward_gather_kernel(
+    values: tl.tensor, rows: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Copies each token's values to its rows, and reads them only once. A weight's gradient sums over rows, and
+    gathering them inside that product would cost more than this pass does.
+    """
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    block = tl.load(values + token * WIDTH + column, mask=column < WIDTH)
+    for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
+        row = tl.load(rows + token * TOP_K + choice).to(tl.int64)
+        tl.store(out + row * WIDTH + column, block, mask=(row >= 0) & (column < WIDTH))
+
+
+@Kernel
 def routed_mlp_backward_weights_kernel(
     partials: tl.tensor, rows: tl.tensor, out: tl.tensor, slots: tl.int64, PARTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -36,7 +36,6 @@ class Tile(NamedTuple):
             "COLUMNS": self.columns,
             "STEP": self.step,
             "PARTS": self.parts,
-            "FLATTEN": self.described,
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
@@ -63,10 +62,10 @@ class Tile(NamedTuple):
 @functools.cache
 def _tile(card: Card, itemsize: int, aligned: bool, width: int, parts: int) -> Tile:
     if itemsize == 4:
-        return Tile(64, 32, 8, 2)
+        return Tile(64, 16, 8, 3)
     if aligned and card.capability == 90 and card.shared_memory >= 227 * KIB and not card.is_rocm and width > 128:
         return Tile(256, 64, 8, 4, parts, described=True)
-    return Tile(min(max(next_power_of_2(width), 32), 128), 64 if aligned else 32, 8, 3)
+    return Tile(min(max(next_power_of_2(width), 32), 128), 64 if aligned else 32, 8, 3, min(parts, 2))
 
 
 def choose_tile(width: int, parts: int, *operands: Tensor) -> Tile:
