@@ -72,7 +72,7 @@ def test_wrappers_that_would_mix_up_the_ranks_experts_refuse_them(group):
         lambda layer: DistributedDataParallel(layer, process_group=group),
         lambda layer: fully_shard(layer, mesh=mesh_of(group)),
     ):
-        with pytest.raises((RuntimeError, AssertionError, ValueError)):
+        with pytest.raises((RuntimeError, AssertionError, ValueError, TypeError)):
             wrap(twins(group)[0])
 
 

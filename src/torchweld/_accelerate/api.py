@@ -30,13 +30,7 @@ def accelerate(model: _Model, *, fuse_loss: bool = False, pack: bool = False, gr
     """
     check_model(model)
     _convert(model, Options(pack=pack, graphs=graphs))
-    options = Options()
     config_view.attach(model)
-    for module in modules_to_convert(model):
-        if (old := unit.unit_of(module)) is None:
-            unit.convert(module, options)
-        elif old.options | options != old.options:
-            unit.convert(module, old.options | options)
     if fuse_loss:
         loss.attach(model)
     return model

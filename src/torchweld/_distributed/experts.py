@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchweld._core.collectives import Group, chunk_of, place_in, stacked_over_ranks
+from torchweld._core.library import Function
 from torchweld._core.precision import cast, for_matmul, upcast
 from torchweld._core.products import as_matrix
 from torchweld._distributed.all_to_all import all_to_all
@@ -24,23 +25,31 @@ def _sharded(local: Tensor, count: int, mesh: Any) -> Tensor:
     return DTensor.from_local(local, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
 
+class _Local(Function):
+    """`to_local`. That one guesses the whole gradient's strides, and may then start a collective on one rank alone."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Any) -> Tensor:
+        ctx.whole = len(param), param.device_mesh
+        return param.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _sharded(grad.contiguous(), *ctx.whole)
+
+
 def _local(param: Any) -> Any:
-    return None if param is None else param.to_local()
+    return None if param is None else _Local.apply(param)
 
 
 class ShardedExperts(Experts):
     """Its parameters are DTensors of all the experts, so that checkpoints and gradient norms see them whole."""
 
     def __init__(self, group: Group, average_gradients: bool, *arguments: Any) -> None:
-        rank, ranks = place_in(group)
-        vars(self).update(process_group=group, _rank=rank, _ranks=ranks, _divisor=ranks if average_gradients else 1)
+        self.process_group, (self._rank, self._ranks) = group, place_in(group)
+        self._divisor = self._ranks if average_gradients else 1
         super().__init__(*arguments)
         self.register_load_state_dict_pre_hook(_take_own_experts)
-
-    process_group: Group
-    _rank: int
-    _ranks: int
-    _divisor: int
 
     @property
     def own(self) -> range:

@@ -223,13 +223,14 @@ def routed_mlp_backward_gate_kernel(
             tiles, index, count, tokens, grad_out, weight,
             WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP,
         )  # fmt: skip
-        row, source = tl.arange(0, ROWS), source_rows(None, start, size, ROWS)
+        row = tl.arange(0, ROWS)
         scale = load(scales + start + row, row < size)[:, None]
         parts, grad_scale = column_parts(total, PARTS), tl.zeros((ROWS,), tl.float32)
         for part in tl.static_range(PARTS):
             left = first + part * BLOCK
-            gate = load_rows(gates, source, start, size, left, WIDTH, BLOCK).to(tl.float32)
-            up = load_rows(ups, source, start, size, left, WIDTH, BLOCK).to(tl.float32)
+            at = (start + row).to(tl.int64)[:, None] * WIDTH + left + tl.arange(0, BLOCK)[None, :]
+            mask = (row[:, None] < size) & (left + tl.arange(0, BLOCK)[None, :] < WIDTH)
+            gate, up = load(gates + at, mask), load(ups + at, mask)
             value, by_gate, by_up = _gate(
                 gate, up, ACTIVATION, ALPHA, LIMIT, UP_OFFSET, grad_out.dtype.element_ty == tl.float32
             )
