@@ -13,6 +13,7 @@ nav:
   - Optimizers: optimizers.md
   - Ops:
       - Ops and layers: ops.md
+      - Mixtures of experts: experts.md
       - Vision and speech: vision-speech.md
       - Recommendation: recommendation.md
       - 2:4 sparsity: sparsity.md

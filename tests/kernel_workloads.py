@@ -167,6 +167,7 @@ _WIDE = [
     *(_block_linear(33, block) for block in (64, 128)),
     (CASES["block_sparse_conv"], (2, 70, 1, 2, 128)),
     (CASES["block_sparse_scores"], (2, 2, 128, 128)),
+    (CASES["routed_mlp"], (290, 136, 136, 3, 2)),
     (CASES["dot_interaction"], (2, 130, 384)),
     (CASES["batch_norm-add-relu"], (7, 128, 8, 8, 8)),
     (CASES["masked_softmax-causal-dropout"], (1, 1, 2, 16384)),

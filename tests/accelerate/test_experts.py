@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import text
-from layer_support import assert_agree, counting_reads, kinds, left, twins
+from layer_support import assert_agree, counting_reads, kinds, left, ran, twins
 from rank_support import mesh_of, on_ranks, whole
 from support import DEVICE, HALF, OperatorCalls, no_sync, randn
 from test_architectures import assert_same_gradients, build, gradients
+from test_packing import MASKS, batch
 from torch.distributed.fsdp import fully_shard
 
 import torchweld
@@ -87,6 +88,27 @@ def test_the_auxiliary_loss_and_checkpointing_on_the_kernels(name, monkeypatch):
         assert_same_gradients(models, text())
     assert converted_experts(models[0]) == {"experts"}
     assert torch.ops.torchweld.routed_gate_backward.default in seen.calls
+
+
+@pytest.mark.parametrize("name", ["Qwen3-MoE", full("Mixtral"), full("GLM-4-MoE")])
+def test_packed_layers_route_only_the_real_tokens(name):
+    plain = build(name, first_k_dense_replace=0)
+    model = torchweld.accelerate(copy.deepcopy(plain), pack=True, fuse_loss=True)
+    assert_same_gradients((model, plain), batch(MASKS["holes"]))
+    assert converted_experts(model) == {"experts"}
+    assert all(ran(model, "packed")), left(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pack", [False, True])
+def test_replayed_layers_follow_each_batchs_routing(pack):
+    plain = build("Qwen3-MoE", experts_implementation="eager")
+    model = torchweld.accelerate(copy.deepcopy(plain), graphs=True, pack=pack, fuse_loss=True)
+    inputs = batch(MASKS["right"])
+    for _ in range(5):
+        inputs["input_ids"] = torch.randint_like(inputs["input_ids"], 3, 90)
+        assert_same_gradients((model, plain), inputs)
+    assert all(ran(model, "replayed")), left(model)
 
 
 def halves(projected):

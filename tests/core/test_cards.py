@@ -21,9 +21,8 @@ from torchweld._recipes import bert
 from torchweld._recipes.recipe import Options
 
 T4, AMD, P100 = KNOWN_CARDS[75], Card("MI300X", 94, 65536, 304, is_rocm=True), Card("P100", 60, 49152, 56)
-MULTIPLYING = [name for name in CASES if name.startswith(("block_sparse", "dot_", "varlen", "ranged", "lora"))] + [
-    "lstm"
-]
+_MULTIPLYING_OPS = "block_sparse", "dot_", "varlen", "ranged", "lora", "routed", "grouped"
+MULTIPLYING = [name for name in CASES if name.startswith(_MULTIPLYING_OPS) or name == "lstm"]
 GPU = torch.device("cuda")
 
 

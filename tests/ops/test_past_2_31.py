@@ -33,6 +33,7 @@ LEFT_OUT = [
     # Layers made of the ops that are here. They would hold dozens of such tensors.
     *(name for name in CASES if name.startswith(("layer-", "multihead-"))),
     "lstm",
+    "grouped_linear",  # Repeated rows are not sorted by group, so it has a test of its own.
     # The oracle cannot draw only the last of their random numbers. Their forms with none are here.
     "concrete_gate",
     "lora-siblings-dropout",

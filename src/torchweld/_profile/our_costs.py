@@ -40,6 +40,20 @@ def _block_sample(size: int, /, left: Any, features_first: bool, outputs: Any, *
     return Cost(size, 2 * rows * outputs[0].numel, left.dtype)
 
 
+def _grouped(rows: str, weights: str) -> Callable[..., Cost]:
+    """A product in which each of these rows meets one of these matrices."""
+
+    def cost(size: int, /, **arguments: Any) -> Cost:
+        stack = arguments[weights]
+        return Cost(size, 2 * arguments[rows].shape[0] * stack.shape[1] * stack.shape[2], stack.dtype)
+
+    return cost
+
+
+def _grouped_sum(size: int, /, left: Any, right: Any, **_: Any) -> Cost:
+    return Cost(size, 2 * left.numel * right.shape[1], left.dtype)
+
+
 def _lookup(size: int, /, weight: Any, ids: Any, **_: Any) -> Cost:
     return Cost(size - weight.nbytes + min(looked_up(weight, ids), weight.nbytes))
 
@@ -55,6 +69,10 @@ _RULES: dict[str, Callable[..., Cost]] = {
     "interaction_backward": _interaction,
     "block_product": _block_product,
     "block_sample": _block_sample,
+    "grouped_product": _grouped("input", "weight"),
+    "grouped_weight_gradient": _grouped_sum,
+    "routed_gate_forward": _grouped("tokens", "weight"),
+    "routed_gate_backward": _grouped("tokens", "down_weight"),
     "embedding_forward": _lookup,
     "embedding_entries": _entries,
 }

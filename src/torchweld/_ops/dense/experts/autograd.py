@@ -103,7 +103,9 @@ def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
     return values.new_empty(rows.numel(), values.shape[1])
 
 
-def _weight_gradient(weight: Tensor, grad: Tensor, input: Tensor, groups: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+def _weight_gradient(
+    weight: Tensor, grad: Tensor, input: Tensor, groups: Tensor, dtype: torch.dtype, name: str
+) -> Tensor:
     """Laid out as `weight` is, which saves autograd a copy."""
     if not torch.compiler.is_compiling() and weight.stride(2) > weight.stride(1):
         return grouped_weight_gradient(input, grad, groups, dtype=dtype, name=name).transpose(1, 2)

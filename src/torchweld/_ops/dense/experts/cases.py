@@ -89,11 +89,18 @@ def _plain_grouped(drop: Drop, input: Tensor, weight: Tensor, offsets: Tensor, b
     return F.pad(torch.cat(list(map(F.linear, groups, weight, bias))), (0, 0, 0, len(rest)))
 
 
-# The second of each is wide enough for the largest tiles, and has more rows to a group than one tile holds.
-_ROUTED_SHAPES = [(23, 35, 19, 3, 2), (290, 136, 136, 3, 2)]
+_HUGE = 40, 4096, 136, 3, 1
+# Widths of 136 get the largest tiles.
 CASES = [
-    Case("routed_mlp", _routed_inputs, api.routed_mlp, _plain_routed, _ROUTED_SHAPES),
-    Case("routed_mlp-clamped", _clamped_inputs, _clamped, _plain_clamped, [(23, 136, 136, 3, 2)]),
+    Case(
+        "routed_mlp",
+        _routed_inputs,
+        api.routed_mlp,
+        _plain_routed,
+        [(23, 35, 19, 3, 2), (290, 136, 136, 3, 2)],
+        huge=_HUGE,
+    ),
+    Case("routed_mlp-clamped", _clamped_inputs, _clamped, _plain_clamped, [(23, 136, 136, 3, 2)], huge=_HUGE),
     Case(
         "grouped_linear",
         _grouped_inputs,

@@ -173,7 +173,9 @@ def routed_gate_backward(
 def _by_token(kernel: Kernel, values: Tensor, rows: Tensor, out: Tensor, **constants: Any) -> None:
     (tokens, top_k), width = rows.shape, out.shape[1]
     block = min(next_power_of_2(width), 1024)
-    kernel(tokens * cdiv(width, block), values.contiguous(), rows, out, **constants, TOP_K=top_k, WIDTH=width, BLOCK=block)
+    kernel(
+        tokens * cdiv(width, block), values.contiguous(), rows, out, **constants, TOP_K=top_k, WIDTH=width, BLOCK=block
+    )
 
 
 def combine_rows(out: Tensor, values: Tensor, rows: Tensor, _dtype: torch.dtype, direction: str) -> None:

@@ -286,7 +286,10 @@ def weight_gradient_kernel(
         rank, within = index // EACH, index % EACH
         top, first = (within // (BAND * ACROSS) * BAND + within % BAND) * ROWS, within // BAND % ACROSS * COLUMNS
         rows = source_rows(None, start, size, STEP)
-        a, b = load_rows(left, rows, start, size, top, HEIGHT, ROWS), load_rows(right, rows, start, size, first, WIDTH, COLUMNS)
+        a, b = (
+            load_rows(left, rows, start, size, top, HEIGHT, ROWS),
+            load_rows(right, rows, start, size, first, WIDTH, COLUMNS),
+        )
         is_last = size <= STEP
         start, size = tl.where(is_last, next_start, start + STEP), tl.where(is_last, next_size, size - STEP)
         index, jump = tl.where(is_last, index + jump, index), tl.where(is_last, 2 * programs - jump, jump)
