@@ -140,6 +140,9 @@ def _stop_writing(node: Node, target: Node) -> bool:
             return False
         node.op, node.target = "call_function", _ARITHMETIC[name]  # type: ignore[assignment]
         return True
+    if name == "scatter" and node.op == "call_method":  # How routers mark their groups of experts.
+        node.target = name
+        return True
     if name not in _UNARY or (name == "dropout" and node.target is not F.dropout):
         return False
     node.op, node.target = "call_function", getattr(F, name)

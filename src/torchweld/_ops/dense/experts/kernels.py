@@ -75,12 +75,12 @@ def grouped_weight_gradient(
         return
     left, right, (count, height, width) = left.contiguous(), right.contiguous(), out.shape
     tile, down = choose_tile(width, out.itemsize, left, right, out), cdiv(height, TILE_ROWS)
+    band = max(size for size in range(1, 17) if down % size == 0)
     products.weight_gradient_kernel(
         tile.programs(count * down * cdiv(width, tile.columns), out), groups,
         tile.rows(left, tile.step, TILE_ROWS), tile.rows(right, tile.step, tile.columns),
         tile.matrices(out, 1, TILE_ROWS, tile.columns // tile.parts),
-        NAME=name, GROUPS=count, HEIGHT=height, WIDTH=width, BAND=max(band for band in range(1, 17) if down % band == 0),
-        **tile.constants(left),
+        NAME=name, GROUPS=count, HEIGHT=height, WIDTH=width, BAND=band, **tile.constants(left),
     )  # fmt: skip
 
 
