@@ -68,7 +68,7 @@ def routed(tokens=7):
 @pytest.mark.filterwarnings("error:torchweld runs a layer.*moe")
 @pytest.mark.parametrize(
     ("name", "implementation"),
-    [("GPT-OSS", "eager"), ("DeepSeek-V3", None), *(full(name, None) for name in FAMILIES if name != "DeepSeek-V3")],
+    [("GPT-OSS", "eager"), *(full(name, None) for name in FAMILIES)],
 )
 def test_families(name, implementation):
     options = {"swiglu_limit": 0.5} if name == "GPT-OSS" else {}
@@ -77,8 +77,9 @@ def test_families(name, implementation):
     assert converted_experts(models[0]) == {"experts"}
 
 
+@pytest.mark.full
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["Qwen3-MoE", full("GPT-OSS")])
+@pytest.mark.parametrize("name", ["Qwen3-MoE", "GPT-OSS"])
 def test_the_auxiliary_loss_and_checkpointing_on_the_kernels(name, monkeypatch):
     monkeypatch.setenv("TORCHWELD_BACKEND", "triton")
     models = twins(build(name, num_hidden_layers=1, output_router_logits=True, router_aux_loss_coef=1.0))
@@ -90,7 +91,7 @@ def test_the_auxiliary_loss_and_checkpointing_on_the_kernels(name, monkeypatch):
     assert torch.ops.torchweld.routed_gate_backward.default in seen.calls
 
 
-@pytest.mark.parametrize("name", ["Qwen3-MoE", full("Mixtral"), full("GLM-4-MoE")])
+@pytest.mark.parametrize("name", [full("Qwen3-MoE"), full("Mixtral"), "GLM-4-MoE"])
 def test_packed_layers_route_only_the_real_tokens(name):
     plain = build(name, first_k_dense_replace=0)
     model = torchweld.accelerate(copy.deepcopy(plain), pack=True, fuse_loss=True)
@@ -135,6 +136,7 @@ OTHER_GATES = {
 }
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("gate", [*KNOWN_GATES, *OTHER_GATES])
 def test_a_gate_is_fused_only_if_it_is_the_kernels(gate):
     models = twins(unseen((KNOWN_GATES | OTHER_GATES)[gate], is_transposed=gate == "clamped"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from rank_support import Traffic, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
+from rank_support import Traffic, full, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
 from support import DEVICE, assert_same, randn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -29,7 +29,7 @@ def whole_state(module):
 
 @kernels_in_full_run
 @pytest.mark.parametrize("routing", ["any", "first rank only"])
-@on_ranks(2, 4, pytest.param(1, marks=pytest.mark.gpu))
+@on_ranks(full(2), 4, pytest.param(1, marks=pytest.mark.gpu))
 def test_equals_one_process(group, routing):
     (_, ranks), (_, own), (ours, plain) = place(group), uneven(group, 9), twins(group, bias=True)
     assert_same(whole_state(ours), dict(plain.state_dict()))
@@ -85,7 +85,7 @@ def test_a_token_travels_once_to_a_rank_that_has_both_its_experts(group):
     assert [sent for name, sent in traffic.calls if name == "all_to_all"] == [32, 16, 8, 32]
 
 
-@on_ranks(3, both_backends=False)
+@on_ranks(full(3), both_backends=False)
 def test_a_checkpoint_loads_in_one_process(group, tmp_path):
     ours, plain = twins(group)
     dcp.save(ours.state_dict(), checkpoint_id=tmp_path, process_group=group)

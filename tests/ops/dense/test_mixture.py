@@ -24,6 +24,7 @@ def inputs_of(case, rows=None):
     return case.inputs(maker(HALF), rows or first, *rest)
 
 
+@pytest.mark.combinations
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_any_routing(routing, backend, poison):
     ids = torch.tensor(ROUTINGS[routing], device=DEVICE)
@@ -33,7 +34,7 @@ def test_any_routing(routing, backend, poison):
 
 
 def test_a_choice_of_no_expert_ignores_even_an_infinite_weight(backend):
-    inputs = inputs_of(CLAMPED)
+    inputs = CLAMPED.inputs(maker(HALF), *CLAMPED.shapes[0])
     expected, upstream = evaluate(CLAMPED.ours, inputs)
     inputs["weights"].data[inputs["experts"] == 3] = torch.inf
     assert_same(evaluate(CLAMPED.ours, inputs, upstream)[0], expected)
@@ -67,6 +68,7 @@ def test_weights_in_the_other_order_get_gradients_in_that_order(case, poison):
     assert all(results[f"gradient of {name}"].stride() == weight.stride() for name, weight in weights.items())
 
 
+@pytest.mark.full
 @pytest.mark.kernels
 def test_many_experts_and_leading_dimensions():
     inputs = ROUTED.inputs(maker(HALF), 12, 35, 19, 35, 2)

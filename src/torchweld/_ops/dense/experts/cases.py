@@ -16,7 +16,7 @@ def _routed_inputs(make: Maker, tokens: int, width: int, inner: int, count: int,
     """Some tokens name an expert twice, and some choices name none."""
     return {
         "input": make(tokens, width),
-        "gate_up_weight": make(count, 2 * inner, width, std=width**-0.5),
+        "gate_up_weight": make(count, 2 * inner, width, std=0.2 * width**-0.5),
         "down_weight": make(count, width, inner, std=inner**-0.5),
         "experts": make.integers(count + 1, tokens, top_k),
         "weights": make(tokens, top_k, mean=0.3, std=0.1),
@@ -100,7 +100,14 @@ CASES = [
         [(23, 35, 19, 3, 2), (290, 136, 136, 3, 2)],
         huge=_HUGE,
     ),
-    Case("routed_mlp-clamped", _clamped_inputs, _clamped, _plain_clamped, [(23, 136, 136, 3, 2)], huge=_HUGE),
+    Case(
+        "routed_mlp-clamped",
+        _clamped_inputs,
+        _clamped,
+        _plain_clamped,
+        [(23, 32, 16, 3, 2), (23, 136, 136, 3, 2)],
+        huge=_HUGE,
+    ),
     Case(
         "grouped_linear",
         _grouped_inputs,

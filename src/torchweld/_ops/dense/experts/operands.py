@@ -45,6 +45,26 @@ def load_rows(
 
 
 @triton.jit
+def load_columns(
+    values: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """`load_rows`, transposed. Before sm_90, Triton does not prefetch a tile that is transposed after its load."""
+    if isinstance(values, tl.tensor):
+        row, column = tl.arange(0, ROWS)[None, :], first + tl.arange(0, COLUMNS)[:, None]
+        mask = (row < size) & (column < WIDTH)
+        tile = tl.load(values + (start + row).to(tl.int64) * WIDTH + column, mask=mask, other=0.0)
+    else:
+        tile = load_rows(values, None, start, size, first, WIDTH, COLUMNS).T
+    return tile
+
+
+@triton.jit
 def store_rows(
     out: tl.tensor,
     tile: tl.tensor,

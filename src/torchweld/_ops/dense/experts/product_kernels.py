@@ -10,7 +10,14 @@ import triton.language as tl
 from torchweld._core.activation_kernels import activate
 from torchweld._core.kernels import load
 from torchweld._core.launch import Kernel
-from torchweld._ops.dense.experts.operands import column_parts, load_rows, load_weight, source_rows, store_rows
+from torchweld._ops.dense.experts.operands import (
+    column_parts,
+    load_columns,
+    load_rows,
+    load_weight,
+    source_rows,
+    store_rows,
+)
 
 _BAND = tl.constexpr(8)
 
@@ -285,16 +292,13 @@ def weight_gradient_kernel(
     for _ in range(steps):
         rank, within = index // EACH, index % EACH
         top, first = (within // (BAND * ACROSS) * BAND + within % BAND) * ROWS, within // BAND % ACROSS * COLUMNS
-        rows = source_rows(None, start, size, STEP)
-        a, b = (
-            load_rows(left, rows, start, size, top, HEIGHT, ROWS),
-            load_rows(right, rows, start, size, first, WIDTH, COLUMNS),
-        )
+        a = load_columns(left, start, size, top, HEIGHT, ROWS, STEP)
+        b = load_rows(right, source_rows(None, start, size, STEP), start, size, first, WIDTH, COLUMNS)
         is_last = size <= STEP
         start, size = tl.where(is_last, next_start, start + STEP), tl.where(is_last, next_size, size - STEP)
         index, jump = tl.where(is_last, index + jump, index), tl.where(is_last, 2 * programs - jump, jump)
         next_start, next_size = _rows_of(groups, tl.minimum(index + jump, TILES - 1) // EACH)
-        total = _add_product(total, a.T, b, PRECISION)
+        total = _add_product(total, a, b, PRECISION)
         if is_last:
             group, parts = tl.load(groups + 3 * rank), column_parts(total, PARTS)
             for part in tl.static_range(PARTS):

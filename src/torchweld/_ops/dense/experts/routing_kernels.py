@@ -117,7 +117,7 @@ def combine_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         row = tl.load(rows + token * TOP_K + choice).to(tl.int64)
-        total += load(values + row * WIDTH + column, (row >= 0) & (column < WIDTH))
+        total += load(values + row * WIDTH + column, column < tl.where(row >= 0, WIDTH, 0))
     tl.store(out + token * WIDTH + column, total, mask=column < WIDTH)
 
 
@@ -134,7 +134,7 @@ def routed_mlp_backward_gather_kernel(
     block = tl.load(values + token * WIDTH + column, mask=column < WIDTH)
     for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         row = tl.load(rows + token * TOP_K + choice).to(tl.int64)
-        tl.store(out + row * WIDTH + column, block, mask=(row >= 0) & (column < WIDTH))
+        tl.store(out + row * WIDTH + column, block, mask=column < tl.where(row >= 0, WIDTH, 0))
 
 
 @Kernel
