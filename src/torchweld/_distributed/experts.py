@@ -59,7 +59,8 @@ class ShardedExperts(Experts):
     def _allocate(self, shape: tuple[int, ...], factory: dict[str, Any]) -> Parameter:
         from torch.distributed.device_mesh import DeviceMesh
 
-        local, group = torch.empty(len(self.own), *shape[1:], **factory), self.process_group or dist.group.WORLD
+        local = torch.empty(len(self.own), *shape[1:], **factory)
+        group: Group = self.process_group or dist.group.WORLD
         kind = ("cuda" if "nccl" in dist.get_backend(group) else "cpu") if local.is_meta else local.device.type
         return Parameter(_sharded(local, shape[0], DeviceMesh.from_group(group, kind)))
 

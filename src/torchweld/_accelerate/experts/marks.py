@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import KERNEL_DTYPES
+from torchweld._core.checks import check_operand
 from torchweld._core.precision import autocast_dtype
+from torchweld._ops.dense.experts.api import check_routing
 
 _LIBRARY = torch.library.Library("torchweld_experts", "DEF")
 _LIBRARY.define("up(Tensor input, Tensor experts, Tensor weight, Tensor? bias, ScalarType dtype) -> Tensor")
@@ -34,26 +36,12 @@ def projection_names(module: Any) -> tuple[str, str]:
 
 def projection(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     """The weight as `[experts, out, in]`, and the bias."""
-    weight = getattr(module, name)
-    return weight.transpose(1, 2) if module.is_transposed else weight, (
-        getattr(module, f"{name}_bias") if module.has_bias else None
-    )
+    weight = getattr(module, name).transpose(1, 2) if module.is_transposed else getattr(module, name)
+    return weight, getattr(module, f"{name}_bias") if module.has_bias else None
 
 
 def own_gate(module: Any, projected: Tensor) -> Tensor:
     return module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
-
-
-def _fit(input: Tensor, experts: Tensor, weights: Tensor, count: int, first: Tensor, second: Tensor) -> bool:
-    if input.dim() != 2 or experts.dim() != 2 or experts.shape != weights.shape or len(experts) != len(input):
-        return False
-    if experts.dtype not in (torch.int32, torch.int64) or not all(
-        one.dtype in KERNEL_DTYPES for one in (first, weights)
-    ):
-        return False
-    if first.dtype != second.dtype or not all(one.device == input.device for one in (experts, weights, first, second)):
-        return False
-    return first.shape[0] == second.shape[0] == count and first.shape[2] == second.shape[1] == input.shape[1]
 
 
 def marked_forward(module: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
@@ -62,10 +50,17 @@ def marked_forward(module: Any, hidden_states: Tensor, *routing: Tensor, **named
     if experts.is_floating_point() and named:
         experts, weights = weights, experts
     (first, first_bias), (second, second_bias) = (projection(module, name) for name in projection_names(module))
-    if not _fit(hidden_states, experts, weights, module.num_experts, first, second):
-        raise ValueError("the experts' tensors do not fit together")  # The module then runs as it is written.
+    # If one of these raises, the module runs as it is written.
+    count, (_, width), rows, inner = module.num_experts, hidden_states.shape, first.shape[1], second.shape[2]
+    check_routing(hidden_states, experts, weights)
+    check_operand("the first weight", first, (count, rows, width), hidden_states)
+    check_operand("the second weight", second, (count, width, inner), hidden_states)
+    check_operand("the first bias", first_bias, (count, rows), hidden_states)
+    check_operand("the second bias", second_bias, (count, width), hidden_states)
+    if first.dtype != second.dtype or first.dtype not in KERNEL_DTYPES:
+        raise TypeError("the experts' weights must have one dtype, for which there are kernels")
     dtype = first.dtype if first.dtype != torch.float32 else autocast_dtype(first) or first.dtype
     hidden = own_gate(module, UP(hidden_states, experts, first, first_bias, dtype))
-    if hidden.shape != (experts.numel(), second.shape[2]):
+    if hidden.shape != (experts.numel(), inner):
         raise ValueError("the experts' gate gives rows of the wrong width")
     return DOWN(hidden, experts, weights, second, second_bias, dtype).to(hidden_states.dtype)

@@ -46,7 +46,8 @@ def _gate_formula(graph: LayerGraph, up: Node, down: Node) -> Formula | None:
 
 
 def _numbers(nodes: list[Node]) -> set[float]:
-    return {float(value) for node in nodes for value in (*node.args, *node.kwargs.values()) if ops.is_number(value)}
+    values: list[Any] = [value for node in nodes for value in (*node.args, *node.kwargs.values())]
+    return {float(value) for value in values if ops.is_number(value)}
 
 
 def _bends_where_it_says(formula: Formula, node: Any) -> bool:

@@ -1,6 +1,7 @@
 """Cases of the experts and of the grouped linear layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +56,7 @@ def _plain_routed(
     return _mixture(input, experts, weights, list(map(expert, gate_up_weight, down_weight)))
 
 
-def _clamped(gate_up_weight: Tensor, down_weight: Tensor, **inputs: Tensor) -> Tensor:
+def _clamped(gate_up_weight: Tensor, down_weight: Tensor, **inputs: Any) -> Tensor:
     return api.routed_mlp(
         **inputs, gate_up_weight=gate_up_weight.mT, down_weight=down_weight.mT,
         interleaved=True, alpha=_ALPHA, limit=_LIMIT, up_offset=1.0,

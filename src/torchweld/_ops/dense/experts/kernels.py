@@ -151,7 +151,7 @@ def routed_gate_backward(
         return
     grad_out, projected, (_, depth, width) = grad_out.contiguous(), projected.contiguous(), down_weight.shape
     weight, transposed = _in_either_order(down_weight.transpose(1, 2))
-    tile = choose_tile(width, 4, grad_out, weight, projected)
+    tile = choose_tile(width, 8 if interleaved else 4, grad_out, weight, projected)
     blocks, part = cdiv(width, tile.columns), tile.columns // tile.parts
     partials = scales.new_empty(blocks, slots)
     if interleaved:

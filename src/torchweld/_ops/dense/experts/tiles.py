@@ -45,10 +45,16 @@ class Tile(NamedTuple):
 
     def rows(self, matrix: Tensor | None, height: int, width: int) -> Any:
         """Sorted rows, to be moved in blocks of this size."""
-        return create_ragged_descriptor(matrix, [height, width]) if self.described and matrix is not None else matrix
+        if not self.described or matrix is None:
+            return matrix
+        if len(matrix) == 1:  # Torch lets a dimension of size 1 have any stride.
+            matrix = matrix.as_strided(matrix.shape, (matrix.shape[1], 1))
+        return create_ragged_descriptor(matrix, [height, width])
 
     def matrices(self, stack: Tensor, *block: int) -> Any:
-        return TensorDescriptor.from_tensor(stack, list(block)) if self.described else stack
+        """Contiguous matrices, to be moved in blocks of this size."""
+        _, height, width = shape = list(stack.shape)
+        return TensorDescriptor(stack, shape, [height * width, width, 1], list(block)) if self.described else stack
 
     def weight(self, weight: Tensor, transposed: bool, paired: bool = False) -> Any:
         """As `load_weight` reads it."""
