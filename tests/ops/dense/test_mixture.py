@@ -77,6 +77,23 @@ def test_many_experts_and_leading_dimensions():
     assert_same(ROUTED.ours(**inputs | batched), expected.unflatten(0, (3, 4)))
 
 
+@pytest.mark.full
+@pytest.mark.kernels
+def test_large_tiles_with_a_sum_of_one_step(poison):
+    check_case(GROUPED, GROUPED.inputs(maker(HALF), 300, 32, 264, 3))
+
+
+@pytest.mark.full
+@pytest.mark.kernels
+def test_large_tiles_give_fp32_weights_an_unrounded_gradient(poison):
+    wide = map_tensors(lambda one: one.float() if one.is_floating_point() else one, inputs_of(GROUPED))
+    upstream = [randn(400, 264, dtype=HALF)]
+    expected, _ = evaluate(GROUPED.oracle, wide, upstream)
+    with torch.autocast(DEVICE.type, HALF):
+        results, _ = evaluate(GROUPED.ours, wide, upstream)
+    torch.testing.assert_close(results["gradient of weight"], expected["gradient of weight"], rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.kernels
 def test_backward_keeps_no_copy_of_the_input_for_each_choice():
     inputs = ROUTED.inputs(maker(HALF), 23, 35, 19, 3, 2)
