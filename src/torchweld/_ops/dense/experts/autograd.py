@@ -181,6 +181,8 @@ class RoutedMLP(Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("routed_mlp")
         input, hidden, projected, gate_up_weight, down_weight, rows, tokens, scales, tiles, groups = ctx.saved_tensors
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # So that `projected` can go before the weights' gradients exist.
         needs_input, needs_gate_up, needs_down, _, needs_weights, needs_bias = ctx.needs_input_grad[:6]
         input_dtype, gate_up_dtype, down_dtype, weights_dtype, bias_dtype = ctx.dtypes
         grad_out, name = grad_out.contiguous(), "routed_mlp_backward"
@@ -190,6 +192,7 @@ class RoutedMLP(Function):
                 grad_out, down_weight, projected, rows, tokens, scales, tiles, **ctx.gate,
                 weights_dtype=weights_dtype if needs_weights else None,
             )  # fmt: skip
+            del projected
             if needs_input:  # First, so that its wide rows are freed before the weights' gradients exist.
                 grad_input = grouped_product(
                     grad, gate_up_weight.transpose(1, 2), None, tiles, None, name=f"{name}_input"
