@@ -61,8 +61,8 @@ def _is_left(node: Node) -> bool:
     """Whether it is a pass of torch's over more than one value."""
     if node.op not in ("call_function", "call_method") or is_step(node) or ops.op_of(node) in _NOT_LEFT:
         return False
-    value = fake(node)
-    return isinstance(value, tuple | list) or (isinstance(value, Tensor) and value.dim() > 0)
+    values = fake(node) if isinstance(fake(node), tuple | list) else [fake(node)]
+    return any(isinstance(value, Tensor) and value.dim() > 0 for value in values)
 
 
 class Program:

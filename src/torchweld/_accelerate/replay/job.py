@@ -1,5 +1,6 @@
 """One call of a body, and the moves of its tensors into and out of a graph's memory."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,12 @@ class Job:
     def addresses(self) -> list[int]:
         inputs = self.inputs
         return [inputs[place].data_ptr() for place in self.body.weights]
+
+    def flops(self) -> float:
+        """Roughly, of its linear layers' products both ways. A token is taken to reach one in 16 of stacked experts."""
+        weights = (self.inputs[place] for place in self.body.weights)
+        values = sum(weight.numel() / {2: 1, 3: 16}.get(weight.dim(), math.inf) for weight in weights)
+        return 6 * values * math.prod(self.shapes[0][0][:-1])
 
     def run(self) -> Sequence[Tensor]:
         """Uncaptured."""

@@ -20,6 +20,8 @@ from torchweld._accelerate.routes import is_recomputing
 from torchweld._core.versions import saved_tensor_hooks
 
 MOST_SHAPES, MOST_LANES, MOST_CHANGES = 48, 4, 16
+# Over 3 ms on an H100, which is longer than a slow host takes to launch a layer.
+MOST_FLOPS = 2.5e12
 _CHECKPOINTED = "checkpointed"
 
 
@@ -39,6 +41,7 @@ class Replayer:
         self._trainable_bytes = trainable_bytes
         self._lanes: dict[Any, list[Lane]] = collections.defaultdict(list)
         self._shapes: dict[Any, set[Any]] = collections.defaultdict(set)
+        self._weighed: weakref.WeakSet[object] = weakref.WeakSet()
         self._changes = 0.0
         self._stopped: str | None = None
         self._thread, self._lock = _Threads(), threading.RLock()
@@ -51,6 +54,8 @@ class Replayer:
 
     def run(self, layer: object, kind: object, job: Job) -> Sequence[Tensor]:
         """Raises `Uncapturable` before it has changed anything. Like layers have the same `kind`."""
+        if job.body not in self._weighed:
+            self._weigh(job)
         if reason := job.body.obstacle or Recorder.obstacle(job.first):
             raise Uncapturable(reason)
         if saved_tensor_hooks() is not None or is_recomputing():
@@ -65,6 +70,12 @@ class Replayer:
         *results, link = Replay.apply(job, forward, recording, link, *inputs)
         forward.result = Result(results[0], link, job.tokens)
         return results
+
+    def _weigh(self, job: Job) -> None:
+        """The first call decides for good, since memory for both ways would add up. Packed batches vary too much."""
+        self._weighed.add(job.body)
+        if job.tokens is None and job.first.dim() <= 3 and job.flops() > MOST_FLOPS:
+            job.body.obstacle = "it keeps the GPU busy anyway, and copying results out of a graph would slow it"
 
     def _place(self, layer: object, kind: Any, job: Job) -> tuple[Forward, int]:
         forward = self._thread.forwards.get((kind, job.shapes[0]))
