@@ -31,6 +31,11 @@ class Card(NamedTuple):
         """Whether Triton uses its tensor cores. Below sm_80, `tl.dot` builds as scalar multiply-adds."""
         return self.is_rocm or self.capability >= 80
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it multiplies e4m3 and e5m2 in hardware."""
+        return not self.is_rocm and self.capability >= 89
+
 
 # One card for each of the capabilities that people train on.
 KNOWN_CARDS = {

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._core.cards import card_of
+from torchweld._core.precision import cast
 from torchweld._core.versions import constant_under_compile, under_dispatch_mode
 
 
@@ -99,3 +100,25 @@ def weight_gradient(grad_out: Tensor, input: Tensor, weight: Tensor, dtype: torc
     if not torch.compiler.is_compiling() and weight.stride(1) > weight.stride(0):
         return product(input.t(), grad_out, dtype).t()
     return product(grad_out.t(), input, dtype)
+
+
+def scaled_product(
+    left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    """`(left * left_scale) @ (right * right_scale)ᵀ + bias`, for contiguous FP8 matrices.
+
+    Both scales are single numbers, or as in forward, vectors with one for each row. Only forward takes the tensor
+    cores' faster and less exact sums. Where there are no FP8 products, the same values are multiplied in fp32.
+    """
+    by_rows = left_scale.dim() == 1
+    if by_rows:
+        left_scale, right_scale = left_scale[:, None], right_scale[None]
+    if not left.is_cuda or not card_of(left.device).has_fp8:
+        with torch.autocast(left.device.type, enabled=False):
+            out = torch.mm(left.float(), right.float().t()) * left_scale * right_scale
+        return (out if bias is None else out + bias).to(dtype)
+    written = torch.bfloat16 if by_rows and dtype == torch.float32 else dtype  # Not every cuBLAS has the wider form.
+    out = torch._scaled_mm(
+        left, right.t(), left_scale, right_scale, cast(bias, written), out_dtype=written, use_fast_accum=by_rows
+    )
+    return cast(out, dtype)
