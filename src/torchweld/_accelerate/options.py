@@ -10,6 +10,7 @@ class Options:
     pack: bool = False
     graphs: bool = False
     fp8: bool = False
+    may_end_model: bool = False  # With `fp8`, for a module outside the repeated layers.
 
     def __or__(self, other: "Options") -> "Options":
         return Options(**{name: on or getattr(other, name) for name, on in dataclasses.asdict(self).items()})

@@ -113,7 +113,7 @@ def scaled_product(
     by_rows = left_scale.dim() == 1
     if by_rows:
         left_scale, right_scale = left_scale[:, None], right_scale[None]
-    if not left.is_cuda or not card_of(left.device).has_fp8:
+    if not left.is_cuda or not card_of(left.device).has_fp8 or left.numel() == 0 or right.numel() == 0:
         with torch.autocast(left.device.type, enabled=False):
             out = torch.mm(left.float(), right.float().t()) * left_scale * right_scale
         return (out if bias is None else out + bias).to(dtype)

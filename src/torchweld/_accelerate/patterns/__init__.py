@@ -15,6 +15,7 @@ from torchweld._accelerate.patterns import (
     convolutions,
     experts,
     feed_forward,
+    fp8,
     linears,
     lora,
     norms,
@@ -64,5 +65,6 @@ PATTERNS: tuple[Pattern, ...] = (
     casts.narrow_results,
     passthrough.residual_gradients,
     strides.torch_strides,
+    fp8.fp8_products,
     casts.cast_weights_together,
 )

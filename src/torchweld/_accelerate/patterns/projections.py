@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from torchweld._accelerate.graph import ops
-from torchweld._accelerate.graph.layer_graph import LayerGraph
+from torchweld._accelerate.graph.layer_graph import LayerGraph, module_of
 from torchweld._accelerate.graph.shapes import fake, hint, inverse, is_contiguous, memory_order, static
 from torchweld._accelerate.steps.linear import linear, project
 
@@ -82,11 +82,13 @@ def joined_projections(graph: LayerGraph) -> None:
 
 def _project(graph: LayerGraph, layers: list[Node], widths: list[int]) -> Node:
     first = layers[0].kwargs
-    return graph.step(
+    step = graph.step(
         layers[0], project, input=first["input"], weights=tuple(layer.kwargs["weight"] for layer in layers),
         biases=tuple(layer.kwargs["bias"] for layer in layers), widths=tuple(widths), dtype=first["dtype"],
         relu=first.get("relu", False),
     )  # fmt: skip
+    step.meta["paths"] = [module_of(layer) for layer in layers]
+    return step
 
 
 def as_projections(graph: LayerGraph, layers: list[Node]) -> Node:

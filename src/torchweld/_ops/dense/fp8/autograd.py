@@ -15,6 +15,7 @@ from torchweld._core.precision import cast
 from torchweld._core.products import as_matrix, scaled_product
 from torchweld._ops.dense.fp8 import operators, reference
 from torchweld._ops.dense.fp8.copies import Copies
+from torchweld._ops.dense.fp8.formats import matrix_scale
 from torchweld._ops.norm.layer_norm.autograd import norm_backward
 
 
@@ -69,8 +70,10 @@ def weights_by_rows(ops: Any, weights: Sequence[Tensor], copies: Copies | None) 
 
 
 def weights_by_columns(ops: Any, weights: Sequence[Tensor], scales: Tensor, copies: Copies | None) -> Scaled:
-    scale = scales.amax()
-    return Scaled(ops.fp8_columns(weights, scale) if copies is None else copies.by_columns, scale)
+    if copies is not None:
+        return Scaled(copies.by_columns, copies.scale)
+    scale = matrix_scale(scales)
+    return Scaled(ops.fp8_columns(weights, scale), scale)
 
 
 def _joined_bias(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor | None:
@@ -128,7 +131,7 @@ class Layers(Function):
         source: Any = as_matrix(input)
         if norm is None:
             values, scales = ops.fp8_rows([source])
-            source = ops.fp8_columns([source], scales.amax()) if learns and form.keeps_columns else source
+            source = ops.fp8_columns([source], matrix_scale(scales)) if learns and form.keeps_columns else source
         else:
             values, scales, total, statistics = ops.fp8_norm_rows(
                 source, input_bias=input_bias, residual=None if residual is None else as_matrix(residual),
@@ -149,8 +152,7 @@ class Layers(Function):
         ctx.form, ctx.shape = form, input.shape
         ctx.dtypes = [dtype_of(one) for one in (input, input_bias, residual, norm_weight, norm_bias, last_weight)]
         ctx.dtypes += [dtype_of(last_bias), None, None, None, *map(dtype_of, params)]
-        # Kept scales are written again by each forward, with the same values unless the weights have changed too.
-        ctx.weight_scales = matrix.scale, last_scales
+        ctx.weight_scales = matrix.scale, last_scales  # Not saved: kept ones get a new version with each forward.
         ctx.save_for_backward(
             source if learns or norm is not None else None, scales, statistics, norm_weight, norm_bias, norm_seed,
             hidden, hidden_scales, activation_seed, last_weight, *weights,
@@ -186,9 +188,9 @@ class _Backward:
         grads, passed = (grads[:-1], grads[-1]) if form.returns_input else (grads, None)
         like = next((grad for grad in grads if grad is not None), None)
         if like is None:  # Only the input's way round the layers was used.
-            first = self.dtypes[3:] = [None] * len(self.dtypes[3:])
+            self.dtypes[3:] = [None] * len(self.dtypes[3:])
             zeros = None if form.norm is None or passed is None else torch.zeros_like(as_matrix(passed))
-            return *self._input_gradients(zeros, passed), *first[2:]
+            return *self._input_gradients(zeros, passed), *self.dtypes[5:]
         dtypes = self.dtypes[10:]
         if form.activation is None and count == len(grads):
             dtypes = [None if grads[index % count] is None else dtype for index, dtype in enumerate(dtypes)]
@@ -219,7 +221,7 @@ class _Backward:
         learns, bias_dtype = self.dtypes[5] is not None, self.dtypes[6]
         by_rows, by_columns, scale, sums = self.ops.fp8_gradient([grad_out], True, learns, bias_dtype is not None)
         matrix = weights_by_columns(self.ops, [self.last_weight], self.weight_scales[1], self.form.copies[1])
-        result_scale = self.hidden_scales.amax() if learns else None
+        result_scale = matrix_scale(self.hidden_scales) if learns else None
         *gradient, result = self.ops.fp8_activation_gradient(
             scaled_product(by_rows, scale[0], *matrix, self.form.dtype), self.hidden, seed=self.activation_seed,
             result_scale=result_scale, activation=activation.name, p=activation.p, by_rows=wanted[0],
@@ -231,7 +233,7 @@ class _Backward:
 
     def _input(self) -> Scaled:
         """What the first layers multiplied, by columns."""
-        scale, norm = self.scales.amax(), self.form.norm
+        scale, norm = matrix_scale(self.scales), self.form.norm
         if norm is None:
             return Scaled(self.source if self.form.keeps_columns else self.ops.fp8_columns([self.source], scale), scale)
         columns = self.ops.fp8_columns(

@@ -6,8 +6,8 @@ that never changes a result.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,41 +22,46 @@ class Copies(NamedTuple):
     by_rows: Tensor
     scales: Tensor
     by_columns: Tensor
+    scale: Tensor
     checksums: Tensor
 
 
 @dataclasses.dataclass
 class _History:
-    version: int
+    layout: tuple[Any, ...]
+    version: int = -1
     copies: Copies | None = None
 
 
-# For the first weight of a stack, by the stack's device, dtype and sizes.
+# For the first weight of a stack, and then for the stack.
 _HISTORIES = WeakIdKeyDictionary()
 
 
-def kept_copies(weights: Sequence[Tensor]) -> Copies | None:
+def kept_copies(weights: Sequence[Tensor], transposed: bool = False) -> Copies | None:
     """The buffers for these stacked weights, which stay as long as the weights do; None while they get none.
 
-    They get them when they are frozen, or once a second micro-batch finds them with a gradient and unchanged. A step
-    with one forward for each update has no use for them, and holds each layer's copy only while that layer runs.
+    They get them if they are frozen, or once a second micro-batch finds them with a gradient and unchanged. A step
+    with one forward for each update has no use for them, and holds a layer's copy only while that layer runs.
     """
     first = weights[0]
-    owner = first if first._base is None else first._base
-    if not isinstance(owner, torch.nn.Parameter) or owner.is_inference():
+    if torch.compiler.is_compiling() or type(first) is not torch.nn.Parameter or first.is_inference():
         return None
-    shape = sum(weight.shape[0] for weight in weights), first.shape[1]
-    histories = _HISTORIES.setdefault(owner, {})
-    key = first.device, first.dtype, shape, first.storage_offset()
-    if (history := histories.get(key)) is None:
-        histories.clear()
-        history = histories[key] = _History(-1)
+    shape = sum([weight.shape[transposed] for weight in weights]), first.shape[not transposed]
+    histories, key = _HISTORIES.setdefault(first, {}), (transposed, *map(id, weights))
+    history, layout = histories.get(key), (first.device, first.dtype, shape)
+    if history is None or history.layout != layout:
+        history = histories[key] = _History(layout)
     if history.copies is None:
-        is_reused = history.version == owner._version and (owner.grad is not None or not owner.requires_grad)
-        history.version = owner._version
+        is_reused = not first.requires_grad or (history.version == first._version and first.grad is not None)
+        history.version = first._version
         if is_reused and _has_room(first.device, 2 * shape[0] * shape[1]):
             history.copies = _allocate(first.device, *shape)
     return history.copies
+
+
+def forget_copies(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        _HISTORIES.pop(weight, None)
 
 
 def _has_room(device: torch.device, size: int) -> bool:
@@ -75,5 +80,6 @@ def _allocate(device: torch.device, rows: int, width: int) -> Copies:
             torch.empty(rows, width, dtype=VALUES, device=device),
             torch.empty(rows, dtype=torch.float32, device=device),
             torch.empty(width, rows, dtype=VALUES, device=device),
+            torch.empty((), dtype=torch.float32, device=device),
             torch.full((rows,), -1, dtype=torch.int64, device=device),  # No checksum is negative.
         )

@@ -5,6 +5,7 @@ magnitude. Backward sums over tokens and over a weight's rows, so there each mat
 """
 
 import torch
+from torch import Tensor
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 LARGEST = {dtype: torch.finfo(dtype).max for dtype in (VALUES, GRADIENTS)}
@@ -26,6 +27,10 @@ _SAMPLE_STEP = 61  # A prime, so that the sample meets all positions of a sequen
 def sample_step(values: int) -> int:
     """The distance between the rows that are measured. With 1, the scale is exact and needs no headroom."""
     return _SAMPLE_STEP if values >= SAMPLED_FROM else 1
+
+
+def matrix_scale(row_scales: Tensor) -> Tensor:
+    return row_scales.amax() if row_scales.shape[0] else row_scales.new_ones(size=())
 
 
 def padded(count: int) -> int:

@@ -100,9 +100,8 @@ def fp8_activation_gradient(
     return *_gradient(hidden, hidden.shape[1], by_rows, by_columns, sums), result
 
 
-@operator(mutates=("by_rows", "scales", "by_columns", "checksums"))
+@operator(mutates=("by_rows", "scales", "by_columns", "scale", "checksums"))
 def fp8_refresh(
-    weights: Sequence[Tensor], by_rows: Tensor, scales: Tensor, by_columns: Tensor, checksums: Tensor
-) -> Tensor:
-    """Quantizes the weights again if their checksums have changed, which the GPU decides. Returns the columns' scale."""
-    return scales.new_empty(size=())
+    weights: Sequence[Tensor], by_rows: Tensor, scales: Tensor, by_columns: Tensor, scale: Tensor, checksums: Tensor
+) -> None:
+    """Quantizes the weights again if their checksums have changed, which the GPU decides."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.random import drop
 from torchweld._ops.dense.fp8 import formats
-from torchweld._ops.dense.fp8.formats import GRADIENTS, LARGEST, VALUES
+from torchweld._ops.dense.fp8.formats import GRADIENTS, LARGEST, VALUES, matrix_scale
 from torchweld._ops.dense.gated.reference import gated as gate
 from torchweld._ops.norm.layer_norm.reference import add
 
@@ -114,7 +114,7 @@ def fp8_columns(
 
 def fp8_gradient(parts: Sequence[Tensor], by_rows: bool, by_columns: bool, sums: bool) -> _Gradient:
     grad = torch.cat(list(parts), 1).float()
-    return _gradient(grad, _row_scales(grad, GRADIENTS).amax(), by_rows, by_columns, sums)
+    return _gradient(grad, matrix_scale(_row_scales(grad, GRADIENTS)), by_rows, by_columns, sums)
 
 
 def fp8_activation_gradient(
@@ -133,7 +133,7 @@ def fp8_activation_gradient(
     result, differentiate = torch.func.vjp(lambda x: _activated(x, seed, activation, gated, p), hidden.float())[:2]
     (grad,) = differentiate(grad_out.float())
     scales = _row_scales(grad, GRADIENTS)
-    scale = scales.amax() if step == 1 else torch.maximum(scales.amax(), scales[::step].amax() * formats.HEADROOM)
+    scale = matrix_scale(scales) if step == 1 else torch.maximum(scales.amax(), scales[::step].amax() * formats.HEADROOM)
     columns = None if result_scale is None else _by_columns(result, result_scale, VALUES)
     return *_gradient(grad, scale, by_rows, by_columns, sums), columns
 
