@@ -96,7 +96,6 @@ def fp8_activation_forward_kernel(
 def apply_affine(
     x_hat: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor, width: tl.tensor, UNIT_OFFSET: tl.constexpr
 ) -> tl.tensor:
-    column = tl.broadcast_to(column, x_hat.shape)
     if weight is not None:
         x_hat *= as_gain(load(weight + column, column < width), UNIT_OFFSET)
     if bias is not None:
@@ -161,7 +160,7 @@ def fp8_norm_forward_kernel(
 
     results: tl.tuple = ()
     for piece in tl.static_range(PIECES):
-        column = columns + piece * BLOCK
+        column = tl.broadcast_to(columns + piece * BLOCK, ROWS, BLOCK)  # As in `load_vector`.
         y = apply_affine((pieces[piece] - mean) * rstd, weight, bias, column, WIDTH, UNIT_OFFSET)
         results = results + (tl.where(column < WIDTH, y, 0.0),)
     _store_rows(out, scales, results, row, live, WIDTH)
