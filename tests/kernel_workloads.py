@@ -12,6 +12,9 @@ from torchweld._ops.attention.varlen.batched import attend_if_faster
 from torchweld._ops.blocksparse.attention.cases import attention_case
 from torchweld._ops.blocksparse.pruning.autograd import kept_sums
 from torchweld._ops.blocksparse.rows.api import copy_closed_
+from torchweld._ops.dense.fp8 import api as fp8
+from torchweld._ops.dense.fp8.autograd import ActivationForm, NormForm
+from torchweld._ops.dense.fp8.copies import kept_copies
 from torchweld._ops.loss.split_cross_entropy.autograd import split_loss_backward
 from torchweld._ops.norm.sync_norm.autograd import merge_reports
 
@@ -83,6 +86,15 @@ def run_block_sparse(device, dtype):
     functional.segment_layer_norm(make(32, 16), segments=2, feature_dim=0, activation="relu").sum().backward()
 
 
+def run_fp8(device, dtype):
+    """FP8 has no cases, since its accuracy is not the other ops'. Frozen weights get kept copies."""
+    make = Maker(device, dtype)
+    first, second = torch.nn.Parameter(make(64, 32), requires_grad=False), make(32, 32)
+    norm, last = fp8.Norm(NormForm(1e-5, False), make(32), None), fp8.Last(ActivationForm("silu", True), second, None)
+    (out,) = fp8.layers(make(3, 32), [first], [make(64)], dtype, norm=norm, last=last, copies=(kept_copies([first]), None))
+    out.sum().backward()
+
+
 def run_rare_forms(device, dtype):
     """Variants that no case's first shape reaches: masks in attention, and rows that are wide or cut into slabs."""
     make = Maker(device, dtype)
@@ -101,7 +113,7 @@ def run_rare_forms(device, dtype):
         evaluate(CASES[name].ours, CASES[name].inputs(make, *shape))
 
 
-EVERY_KERNEL = [run_ops, run_optimizers, run_pruning, run_tables, run_rank_stages, run_block_sparse, run_rare_forms]
+EVERY_KERNEL = [run_ops, run_optimizers, run_pruning, run_tables, run_rank_stages, run_block_sparse, run_fp8, run_rare_forms]
 
 
 @dataclasses.dataclass(frozen=True)

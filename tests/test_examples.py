@@ -1,9 +1,11 @@
 """Every example runs, in tiny form and with nothing downloaded."""
 
 import gc
+import json
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,3 +84,11 @@ def test_block_density():
     example = runpy.run_path(str(EXAMPLES / "block_density.py"))
     diagonal = torch.eye(example["SIDE"] // 128, dtype=torch.bool)
     assert all(example[op](diagonal, 128) > 0 for op in ("linear", "attention"))
+
+
+def test_fp8_training(run):
+    pytest.importorskip("transformers")
+    sizes = ["--width", 64, "--layers", 1, "--batch", 2, "--length", 16, "--steps", 10]
+    losses = numbers(r"held-out loss (\S+)", run("fp8_training.py", "--fp8", "--text", EXAMPLES, *sizes))
+    assert losses == pytest.approx(list(json.loads(Path("FP8-seed-0.json").read_text()).values()), abs=1e-4)
+    assert losses[-1] < losses[0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import ARCHITECTURES, loss_of, randomized
-from fp8_support import assert_as_accurate, narrow_fp8, tensorwise_linear  # noqa: F401
+from fp8_support import assert_as_accurate, narrow_fp8  # noqa: F401
 from layer_support import results
 from support import DEVICE, assert_same, randn
 from torch import nn
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchweld
 from torchweld._accelerate.unit import unit_of
+from torchweld._bench.tensorwise import fp8_layers_of, use_tensorwise_recipe
 from torchweld._core import cards
 from torchweld._ops.dense.fp8 import api, copies
 
@@ -38,15 +39,8 @@ def with_fp8(model):
     return torchweld.accelerate(copy.deepcopy(model), fp8=True)
 
 
-def in_fp8(model):
-    return {name for name, kinds in torchweld.acceleration_report(model).fused.items() if "FP8" in kinds}
-
-
 def with_tensorwise_recipe(model, names):
-    model = copy.deepcopy(model)
-    for layer in map(model.get_submodule, names):
-        weight = (lambda w: w) if isinstance(layer, nn.Linear) else torch.t
-        layer.forward = lambda x, layer=layer, weight=weight: tensorwise_linear(x, weight(layer.weight), layer.bias)
+    use_tensorwise_recipe(model := copy.deepcopy(model), names)
     return model
 
 
@@ -95,7 +89,7 @@ def test_blocks_become_few_steps_and_are_as_accurate_as_the_tensorwise_recipe(fo
     ours = with_fp8(model)
     actual = results(ours, x)
     assert steps_of(ours[0]) == steps
-    outcomes = actual, results(with_tensorwise_recipe(model, in_fp8(ours)), x), results(model.double(), x.double())
+    outcomes = actual, results(with_tensorwise_recipe(model, fp8_layers_of(ours)), x), results(model.double(), x.double())
     assert actual["strides"] == outcomes[2]["strides"]
     tensors = ([x for x in torch.utils._pytree.tree_leaves(one) if torch.is_tensor(x)] for one in outcomes)
     assert_as_accurate(*tensors, chance=1.5)
@@ -112,7 +106,7 @@ def _full(*names):
 def test_architectures_are_as_accurate_as_the_tensorwise_recipe(name):
     library, build, make_inputs = ARCHITECTURES[name]
     pytest.importorskip(library)
-    model, inputs = randomized(build()).to(DEVICE), {key: x.to(DEVICE) for key, x in make_inputs().items()}
+    model, inputs = randomized(build(**{"use_cache": False} if library == "transformers" else {})).to(DEVICE), {key: x.to(DEVICE) for key, x in make_inputs().items()}
 
     def gradient(model):
         loss_of(model, inputs).backward()
@@ -120,6 +114,7 @@ def test_architectures_are_as_accurate_as_the_tensorwise_recipe(name):
 
     actual = gradient(ours := with_fp8(model))
     layers = {name for name, part in model.named_modules() if type(part).__name__ in ("Linear", "Conv1D")}
-    assert in_fp8(ours) == {name for name in layers if any(map(str.isdigit, name.split(".")))}
+    repeated = {name for name in layers if any(map(str.isdigit, name.split(".")))}
+    assert fp8_layers_of(ours) - {"cls.predictions.transform.dense"} == repeated
     assert ours.state_dict().keys() == model.state_dict().keys()
-    assert_as_accurate(actual, gradient(with_tensorwise_recipe(model, in_fp8(ours))), gradient(model), chance=1.5)
+    assert_as_accurate(actual, gradient(with_tensorwise_recipe(model, fp8_layers_of(ours))), gradient(model), chance=1.5)

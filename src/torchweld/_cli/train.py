@@ -59,6 +59,7 @@ _HeldOut = Annotated[Path | None, typer.Option(help="Evaluate on this.", show_de
 _Lr = Annotated[float | None, typer.Option(help="The peak learning rate.", show_default="by size")]
 _Batch = Annotated[int | None, typer.Option(min=1, max=2**24, help="Over all ranks.", show_default="by size")]
 _Warmup = Annotated[int | None, typer.Option(min=1, help="Steps up to the peak rate.", show_default="by size")]
+_Fp8 = Annotated[bool, typer.Option("--fp8", help="Multiply in FP8 in the transformer's layers.")]
 
 
 @app.command()
@@ -73,9 +74,11 @@ def bert(
     lr: _Lr = None,
     batch: _Batch = None,
     warmup: _Warmup = None,
+    fp8: _Fp8 = False,
 ) -> None:
     """Train a masked language model on a text, with bytes as tokens."""
-    _run(BertRecipe, Options(_size(size), data, held_out, lr, batch, warmup, steps), baseline, metrics, checkpoint)
+    options = Options(_size(size), data, held_out, lr, batch, warmup, steps, fp8=fp8)
+    _run(BertRecipe, options, baseline, metrics, checkpoint)
 
 
 @app.command()
@@ -113,10 +116,12 @@ def sparse_lm(
     lr: _Lr = None,
     batch: _Batch = None,
     warmup: _Warmup = None,
+    fp8: _Fp8 = False,
 ) -> None:
     """Train a block-sparse model to predict the next byte of a text."""
     recipe = functools.partial(SparseLmRecipe, kind=model.value)
-    _run(recipe, Options(_size(size), data, held_out, lr, batch, warmup, steps), baseline, metrics, checkpoint)
+    options = Options(_size(size), data, held_out, lr, batch, warmup, steps, fp8=fp8)
+    _run(recipe, options, baseline, metrics, checkpoint)
 
 
 def _size(chosen: SizeName | None) -> str:

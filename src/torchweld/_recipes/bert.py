@@ -1,5 +1,6 @@
 """A pre-norm BERT over bytes, built from our modules or from torch's. The two have the same state dict."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ class Size(NamedTuple):
     peak_lr: float
     steps: int
     warmup_steps: int = 100
+    fp8: bool = False
 
 
 SIZES = {
@@ -49,7 +51,7 @@ class Bert(torch.nn.Module):
     def __init__(self, size: Size, fused: bool) -> None:
         super().__init__()
         library: Any = nn if fused else torch.nn
-        layer_type: Any = nn.TransformerLayer if fused else torch.nn.TransformerEncoderLayer
+        layer_type: Any = functools.partial(nn.TransformerLayer, fp8=size.fp8) if fused else torch.nn.TransformerEncoderLayer
         self.embedding = torch.nn.Embedding(VOCABULARY, size.width)
         self.position = torch.nn.Parameter(2 * _waves(size.length, size.width))
         self.layers = torch.nn.ModuleList()
@@ -136,6 +138,8 @@ class BertRecipe:
         self.corpus, self.device = load_corpus(options.data, options.held_out, device), device
         self.size: Size = options.resized(default := SIZES[options.size])
         self.title, self.notes = f"BERT-{options.size} on {len(self.corpus.train):,} bytes of text", self.corpus.notes
+        if options.fp8:
+            self.size, self.notes = precision.with_fp8(self.size, self.notes, device)
         self.settings: dict[str, Any] = {"recipe": "bert", "--data": self.corpus.digest, **options.settings(default)}
         self.steps, self.warmup_steps, self.batch = self.size.steps, self.size.warmup_steps, self.size.batch
         self.units_per_step, self.units_per_pass = self.size.batch * self.size.length, len(self.corpus.train)

@@ -1,5 +1,6 @@
 """A language model's mixed precision: bf16, or on a card without it, fp16 with loss scaling."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from torchweld import optim
 from torchweld._core.cards import card_of
+from torchweld._ops.dense.fp8.api import why_not
 
 
 def _needs_fp16(device: torch.device) -> bool:
@@ -16,6 +18,14 @@ def _needs_fp16(device: torch.device) -> bool:
 def autocast(device: torch.device) -> torch.autocast:
     dtype = torch.float16 if _needs_fp16(device) else torch.bfloat16
     return torch.autocast(device.type, dtype, enabled=device.type == "cuda")
+
+
+def with_fp8(size: Any, notes: list[str], device: torch.device) -> tuple[Any, list[str]]:
+    """A transformer's size with FP8 turned on if it gains by it, and the notes for the user with a line that says so."""
+    with warnings.catch_warnings(action="ignore"):
+        reason = why_not(device, torch.bfloat16, size.width, (3 * size.width,))
+    note = f"The model runs without FP8, because {reason}." if reason else "Our layers multiply in FP8."
+    return size._replace(fp8=reason is None), [*notes, note]
 
 
 class Updater:

@@ -39,6 +39,7 @@ class Options(NamedTuple):
     warmup: int | None = None
     steps: int | None = None
     is_resumed: bool = False
+    fp8: bool = False
 
     def resumed(self, settings: dict[str, Any]) -> "Options":
         """What the user leaves out is as it was in the run with these `settings`."""

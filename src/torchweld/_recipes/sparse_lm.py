@@ -13,8 +13,11 @@ from torch import Tensor
 
 from torchweld import blocksparse, functional, nn, optim
 from torchweld._ops.blocksparse.matmul.reference import to_dense
+from torchweld._ops.dense.fp8.api import Last
+from torchweld._ops.dense.fp8.autograd import ActivationForm
+from torchweld._ops.dense.fp8.modules import fp8_linear, layer_norm_of, takes_fp8
 from torchweld._recipes import precision, ranks
-from torchweld._recipes.recipe import Learner, Options, replayed
+from torchweld._recipes.recipe import InputError, Learner, Options, replayed
 from torchweld._recipes.text import load_corpus
 
 
@@ -27,6 +30,7 @@ class Size(NamedTuple):
     reach: int  # In blocks: the stride of the transformer's attention, or an LSTM block's neighbours on each side.
     peak_lr: float
     warmup_steps: int = 50
+    fp8: bool = False
 
 
 SIZES = {
@@ -53,8 +57,27 @@ class _Block(torch.nn.Module):
 
     def forward(self, hidden: Tensor, attend: Any) -> Tensor:
         heads = self.split(self.norms[0](hidden)).unflatten(2, (3, -1, _HEAD_SIZE)).unbind(2)
-        hidden = hidden + self.merge(attend(*(part.transpose(1, 2) for part in heads)).transpose(1, 2).flatten(2))
+        hidden = hidden + self.merge(_context(attend, heads))
         return hidden + self.down(F.gelu(self.up(self.norms[1](hidden))))
+
+
+def _context(attend: Any, heads: Iterable[Tensor]) -> Tensor:
+    return attend(*(part.transpose(1, 2) for part in heads)).transpose(1, 2).flatten(2)
+
+
+class _Fp8Block(_Block):
+    def forward(self, hidden: Tensor, attend: Any) -> Tensor:
+        norms: Any = self.norms
+        options = {"widths": [hidden.shape[2]] * 3, "one_product": True, "norm": layer_norm_of(norms[0])}
+        *heads, hidden = fp8_linear(self, hidden, self.split.weight, self.split.bias, returns_input=True, **options)
+        context = _context(attend, (part.unflatten(2, (-1, _HEAD_SIZE)) for part in heads))
+        if takes_fp8(context, self.merge.weight, quietly=True):
+            (merged,) = fp8_linear(self, context, self.merge.weight, self.merge.bias, keeps_input=True)
+        else:
+            merged = self.merge(context)
+        last, norm = Last(ActivationForm("gelu", False), self.down.weight, self.down.bias), layer_norm_of(norms[1], hidden)
+        branch, hidden = fp8_linear(self, merged, self.up.weight, self.up.bias, last, norm=norm, returns_input=True)
+        return hidden + branch
 
 
 class _Transformer(torch.nn.Module):
@@ -66,7 +89,8 @@ class _Transformer(torch.nn.Module):
         self.block_size, self.fused = size.block, fused
         self.embedding = torch.nn.Embedding(_BYTES, size.width)
         self.position = torch.nn.Parameter(0.1 * torch.randn(size.length, size.width))
-        self.blocks = torch.nn.ModuleList(_Block(size, library) for _ in range(size.layers))
+        block = _Fp8Block if fused and size.fp8 else _Block
+        self.blocks = torch.nn.ModuleList(block(size, library) for _ in range(size.layers))
         self.norm = library.LayerNorm(size.width)
         visible = blocksparse.strided_layout(size.length // size.block, size.reach)
         if not fused:
@@ -182,6 +206,8 @@ class SparseLmRecipe:
     unit, last_learning_step = "tokens", None
 
     def __init__(self, options: Options, kind: str, device: torch.device) -> None:
+        if options.fp8 and kind != "transformer":
+            raise InputError("--fp8 is for --model transformer only")
         self.corpus, self.kind, self.device = load_corpus(options.data, options.held_out, device), kind, device
         self.size: Size = options.resized(default := SIZES[kind][options.size])
         name = "sparse transformer" if kind == "transformer" else "small-world LSTM"
@@ -190,6 +216,8 @@ class SparseLmRecipe:
         self.settings |= options.settings(default)
         self.steps, self.warmup_steps = 300 if options.size == "tiny" else 1000, self.size.warmup_steps
         self.batch, self.notes = self.size.batch, self.corpus.notes
+        if options.fp8:
+            self.size, self.notes = precision.with_fp8(self.size, self.notes, device)
         self.units_per_step, self.units_per_pass = self.size.batch * self.size.length, len(self.corpus.train)
 
     def learner(self, fused: bool) -> Learner:

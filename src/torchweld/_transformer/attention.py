@@ -1,5 +1,6 @@
 """Multi-head attention with torch's parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,8 +69,20 @@ def attend(
     need_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The heads' outputs side by side, before the output projection, and on request the attention weights."""
+    return attend_heads(module, _project(module, query, key, value), attn_mask, padding, is_causal, need_weights)
+
+
+def attend_heads(
+    module: torch.nn.MultiheadAttention,
+    heads: Sequence[Tensor],
+    attn_mask: Tensor | None,
+    padding: Tensor | None,
+    is_causal: bool,
+    need_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`attend`, for a query, key and value that have been projected to `[A, B, heads, size]`."""
     to_heads, from_heads = ((0, 2, 1, 3), (0, 2, 1, 3)) if module.batch_first else ((1, 2, 0, 3), (2, 0, 1, 3))
-    query, key, value = (part.permute(to_heads) for part in _project(module, query, key, value))
+    query, key, value = (part.permute(to_heads) for part in heads)
     mask = merge_masks(attn_mask, padding, is_causal, query, key.shape[2])
     p, is_causal, weights = module.dropout if module.training else 0.0, is_causal and mask is None, None
     if need_weights:
@@ -81,10 +94,18 @@ def attend(
     return context.permute(from_heads).flatten(2), weights
 
 
-def attend_packed(module: torch.nn.MultiheadAttention, input: Tensor, cu_seqlens: Tensor, is_causal: bool) -> Tensor:
-    """`attend` of `[tokens, width]` on itself."""
-    batch = input[None]
-    query, key, value = (part.squeeze(0) for part in _project(module, batch, batch, batch))
+def project_self(module: torch.nn.MultiheadAttention, input: Tensor) -> Sequence[Tensor]:
+    """Query, key and value of a batch, or of `[tokens, width]`, with `[heads, size]` in the place of the width."""
+    if input.dim() == 3:
+        return _project(module, input, input, input)
+    return [part.squeeze(0) for part in project_self(module, input[None])]
+
+
+def attend_packed(
+    module: torch.nn.MultiheadAttention, heads: Sequence[Tensor], cu_seqlens: Tensor, is_causal: bool
+) -> Tensor:
+    """`attend_heads` for `[tokens, heads, size]`."""
+    query, key, value = heads
     p = module.dropout if module.training else 0.0
     return varlen_attention(query, key, value, cu_seqlens, dropout_p=p, is_causal=is_causal).flatten(1)
 

@@ -1,6 +1,6 @@
 """The fused transformer encoder layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ from torchweld._ops.dense.linear.steps import activate_linear, project
 from torchweld._ops.dense.pointwise.api import dropout_add
 from torchweld._ops.norm.layer_norm.api import normalize
 from torchweld._transformer import portable
-from torchweld._transformer.attention import attend, attend_packed, check_input
+from torchweld._transformer.attention import attend_heads, attend_packed, check_input, project_self
+from torchweld._transformer.fp8_layer import gains_by_fp8, run_fp8_layer
 from torchweld._transformer.masks import check_masks
 
 
@@ -41,8 +42,11 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         activation_dropout: Dropout after the activation; `dropout` by default. BERT and GPT have none.
         recompute_norm: Rebuild the norms' inputs from their outputs in backward. See `layer_norm`'s `memory_efficient`.
         recompute_activation: Compute the activation again in backward instead of keeping it.
+        fp8: Multiply in FP8, as `accelerate` does. The attention's output projection does so from a `d_model` of 1024
+            on. A layer that is too narrow to gain at all warns once.
     """
 
+    fp8 = False  # For older pickles.
     _portable = as_method(portable.encoder_layer, "_portable")
 
     def __init__(
@@ -63,6 +67,7 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         activation_dropout: float | None = None,
         recompute_norm: bool = False,
         recompute_activation: bool = False,
+        fp8: bool = False,
     ) -> None:
         if d_model <= 0 or nhead <= 0 or d_model % nhead:
             raise ValueError(f"d_model must be a positive multiple of nhead, got {d_model} and {nhead}")
@@ -77,7 +82,7 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
             batch_first, norm_first, bias, device, dtype,
         )  # fmt: skip
         self.self_attn.dropout, self.dropout.p = attention_dropout, activation_dropout
-        self._activation_name = name
+        self._activation_name, self.fp8 = name, fp8
         self.recompute_norm, self.recompute_activation = recompute_norm, recompute_activation
 
     @keyword_only("cu_seqlens")
@@ -97,7 +102,8 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         if torch.jit.is_scripting():
             return self._portable(src, self._activation_name, (src_mask, src_key_padding_mask, is_causal), cu_seqlens)
         masks = Masks(src_mask, src_key_padding_mask, is_causal, cu_seqlens)
-        return run_layer(self, self._activation_name, src, masks, self.recompute_norm, self.recompute_activation)
+        options = self.recompute_norm, self.recompute_activation, self.fp8
+        return run_layer(self, self._activation_name, src, masks, *options)
 
 
 class Masks(NamedTuple):
@@ -114,6 +120,7 @@ def run_layer(
     masks: Masks,
     recompute_norm: bool = False,
     recompute_activation: bool = False,
+    fp8: bool = False,
 ) -> Tensor:
     """The fused forward of any encoder layer with torch's submodules."""
     if is_recording():
@@ -125,17 +132,17 @@ def run_layer(
     if src.dim() == 2 and masks.cu_seqlens is None:
         axis = 0 if attention.batch_first else 1
         masks = Masks(masks.attention, None if masks.padding is None else masks.padding[None], masks.is_causal)
-        return run_layer(layer, activation, src.unsqueeze(axis), masks, recompute_norm, recompute_activation).squeeze(
-            axis
-        )
+        batch = src.unsqueeze(axis)
+        return run_layer(layer, activation, batch, masks, recompute_norm, recompute_activation, fp8).squeeze(axis)
     _check(attention, src, masks)
 
-    def self_attention(input: Tensor) -> Tensor:
+    def attend(heads: Sequence[Tensor]) -> Tensor:
         if masks.cu_seqlens is None:
-            context, _ = attend(attention, input, input, input, masks.attention, masks.padding, masks.is_causal)
-        else:
-            context = attend_packed(attention, input, masks.cu_seqlens, masks.is_causal)
-        return project(context, attention.out_proj.weight)
+            return attend_heads(attention, heads, masks.attention, masks.padding, masks.is_causal)[0]
+        return attend_packed(attention, heads, masks.cu_seqlens, masks.is_causal)
+
+    def self_attention(input: Tensor) -> Tensor:
+        return project(attend(project_self(attention, input)), attention.out_proj.weight)
 
     def feed_forward(input: Tensor) -> Tensor:
         return activate_linear(
@@ -149,6 +156,9 @@ def run_layer(
             memory_efficient=recompute_norm, **options,
         )  # fmt: skip
 
+    if fp8 and gains_by_fp8(layer, src):
+        rates = [_rate(dropout) for dropout in (layer.dropout1, layer.dropout, layer.dropout2)]
+        return run_fp8_layer(layer, activation, src, rates, attend, add_norm)
     # Each block leaves its output bias to the pass that adds the residual.
     first = {"input_bias": attention.out_proj.bias, "p": _rate(layer.dropout1)}
     if not layer.norm_first:

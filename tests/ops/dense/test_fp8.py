@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fp8_support import assert_as_accurate, tensorwise_linear
+from fp8_support import assert_as_accurate
 from support import DEVICE, HALF, assert_same, capture, no_sync, randn, saved_tensors
 
+from torchweld._bench.tensorwise import tensorwise_linear
 from torchweld._core import random
 from torchweld._ops.dense.fp8 import api, formats, operators, reference
 from torchweld._ops.dense.fp8.autograd import ActivationForm, NormForm

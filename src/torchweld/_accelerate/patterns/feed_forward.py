@@ -77,7 +77,7 @@ def biases(graph: LayerGraph) -> None:
         )
         if step.kwargs["activation"] == "relu" and not step.kwargs.get("p") and not layer.kwargs.get("relu"):
             # In cuBLAS's epilogue a ReLU is free, and backward needs only its result.
-            graph.swap(step, linear, **layer.kwargs, relu=True)
+            graph.swap(step, linear, **layer.kwargs, relu=True).meta["module"] = layer.meta["module"]
         elif bias := take_bias(graph, layer, step):
             graph.update(step, bias=bias)
 

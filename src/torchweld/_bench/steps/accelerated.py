@@ -16,6 +16,7 @@ from torchweld._bench.benchmark import OURS, installed
 from torchweld._bench.steps.case import BACKEND, UNCAPTURED, Size, Step, has_backend
 from torchweld._bench.steps.peers import PEERS
 from torchweld._bench.steps.workloads import Batch, Workload
+from torchweld._bench.tensorwise import fp8_layers_of, use_tensorwise_recipe
 
 _LIBRARIES = ("liger", "torchao")
 
@@ -69,8 +70,10 @@ class AcceleratedCase:
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
         ours, exact = self._accelerate(copy.deepcopy(plain)), copy.deepcopy(plain).float()
-        for model in (ours, plain, exact):
-            self._loss(model, batches[0], self.workload.autocast and model is not exact).backward()
+        self._loss(ours, batches[0], self.workload.autocast).backward()
+        use_tensorwise_recipe(plain, fp8_layers_of(ours))
+        for model in (plain, exact):
+            self._loss(model, batches[0], self.workload.autocast and model is plain).backward()
         trained = ([param for param in model.parameters() if param.requires_grad] for model in (ours, plain, exact))
         check_model_gradients(*map(torch.nn.ParameterList, trained))
 

@@ -44,7 +44,7 @@ def kept_copies(weights: Sequence[Tensor], transposed: bool = False) -> Copies |
     with one forward for each update has no use for them, and holds a layer's copy only while that layer runs.
     """
     first = weights[0]
-    if torch.compiler.is_compiling() or type(first) is not torch.nn.Parameter or first.is_inference():
+    if type(first) is not torch.nn.Parameter or first.is_inference():
         return None
     shape = sum([weight.shape[transposed] for weight in weights]), first.shape[not transposed]
     histories, key = _HISTORIES.setdefault(first, {}), (transposed, *map(id, weights))
@@ -57,6 +57,11 @@ def kept_copies(weights: Sequence[Tensor], transposed: bool = False) -> Copies |
         if is_reused and _has_room(first.device, 2 * shape[0] * shape[1]):
             history.copies = _allocate(first.device, *shape)
     return history.copies
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """FSDP gathers such a module's weights only while it runs. A kept copy would undo that saving."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def forget_copies(weights: Iterable[Tensor]) -> None:

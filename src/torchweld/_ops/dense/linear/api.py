@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.checks import check_choice, check_float, check_operand, check_placed
-from torchweld._core.portable import recorded_as
+from torchweld._core.portable import is_recording, recorded_as
 from torchweld._core.precision import autocast_dtype
+from torchweld._ops.dense.fp8.modules import fp8_mlp
 from torchweld._ops.dense.linear import portable
 from torchweld._ops.dense.linear.steps import activate_linear, project
 from torchweld._ops.dense.pointwise.api import bias_activation
@@ -47,6 +48,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, main_gr
     return project(input, weight, bias, main_grad=main_grad)
 
 
+def _check_mlp(input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str) -> None:
+    check_choice("activation", activation, ACTIVATIONS)
+    if not weights or len(biases) != len(weights):
+        raise ValueError(f"there must be at least one weight and as many biases, got {len(weights)} and {len(biases)}")
+    width = check_features(input)
+    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        check_linear((f"weights[{index}]", f"biases[{index}]"), input, width, weight, bias)
+        width = weight.shape[0]
+
+
 @recorded_as(portable.mlp)
 def mlp(
     input: Tensor,
@@ -67,14 +78,8 @@ def mlp(
         activate_last: Apply the activation after the last layer too.
         recompute: Compute activations again in backward instead of keeping them. ReLU keeps only one tensor anyway.
     """
-    check_choice("activation", activation, ACTIVATIONS)
     biases = [None] * len(weights) if biases is None else biases
-    if not weights or len(biases) != len(weights):
-        raise ValueError(f"there must be at least one weight and as many biases, got {len(weights)} and {len(biases)}")
-    width = check_features(input)
-    for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        check_linear((f"weights[{index}]", f"biases[{index}]"), input, width, weight, bias)
-        width = weight.shape[0]
+    _check_mlp(input, weights, biases, activation)
     last = len(weights) - 1
     if activation in ("relu", "identity"):
         for index, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
@@ -101,10 +106,13 @@ class MLP(torch.nn.Module):
         dtype: The parameters' dtype.
         activate_last: Apply the activation after the last layer too.
         recompute: Compute activations again in backward instead of keeping them.
+        fp8: Multiply in FP8, as `accelerate` does, in the last layer too. A layer too narrow to gain warns once.
 
     Attributes:
         layers: The `torch.nn.Linear` layers. They hold the parameters and are not called.
     """
+
+    fp8 = False  # For older pickles.
 
     def __init__(
         self,
@@ -116,6 +124,7 @@ class MLP(torch.nn.Module):
         *,
         activate_last: bool = False,
         recompute: bool = False,
+        fp8: bool = False,
     ) -> None:
         check_choice("activation", activation, ACTIVATIONS)
         if len(sizes) < 2:
@@ -124,7 +133,7 @@ class MLP(torch.nn.Module):
         self.layers = torch.nn.ModuleList(
             torch.nn.Linear(*pair, bias, device, dtype) for pair in itertools.pairwise(sizes)
         )
-        self.activation, self.activate_last, self.recompute = activation, activate_last, recompute
+        self.activation, self.activate_last, self.recompute, self.fp8 = activation, activate_last, recompute, fp8
 
     def forward(self, input: Tensor) -> Tensor:
         weights: list[Tensor] = []
@@ -132,6 +141,10 @@ class MLP(torch.nn.Module):
         for layer in self.layers:
             weights.append(layer.weight)  # type: ignore[arg-type]
             biases.append(layer.bias)  # type: ignore[arg-type]
+        if not torch.jit.is_scripting():
+            if self.fp8 and not is_recording():
+                _check_mlp(input, weights, biases, self.activation)
+                return fp8_mlp(self, input, weights, biases, self.activation, self.activate_last)
         return mlp(input, weights, biases, self.activation, activate_last=self.activate_last, recompute=self.recompute)
 
     def extra_repr(self) -> str:
