@@ -1,15 +1,20 @@
 """`accelerate(model, fp8=True)`."""
 
+import collections
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import ARCHITECTURES, loss_of, randomized
+from architectures import ARCHITECTURES, loss_of, randomized, text
 from fp8_support import assert_as_accurate, narrow_fp8  # noqa: F401
 from layer_support import results
+from rank_support import mesh_of, on_ranks, whole
 from support import DEVICE, assert_same, randn
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import torchweld
@@ -107,14 +112,167 @@ def test_architectures_are_as_accurate_as_the_tensorwise_recipe(name):
     library, build, make_inputs = ARCHITECTURES[name]
     pytest.importorskip(library)
     model, inputs = randomized(build(**{"use_cache": False} if library == "transformers" else {})).to(DEVICE), {key: x.to(DEVICE) for key, x in make_inputs().items()}
-
-    def gradient(model):
-        loss_of(model, inputs).backward()
-        return [torch.cat([param.grad.flatten() for param in model.parameters() if param.grad is not None])]
-
-    actual = gradient(ours := with_fp8(model))
+    actual = gradients(ours := with_fp8(model), inputs)
     layers = {name for name, part in model.named_modules() if type(part).__name__ in ("Linear", "Conv1D")}
     repeated = {name for name in layers if any(map(str.isdigit, name.split(".")))}
     assert fp8_layers_of(ours) - {"cls.predictions.transform.dense"} == repeated
     assert ours.state_dict().keys() == model.state_dict().keys()
-    assert_as_accurate(actual, gradient(with_tensorwise_recipe(model, fp8_layers_of(ours))), gradient(model), chance=1.5)
+    yardstick = with_tensorwise_recipe(model, fp8_layers_of(ours))
+    assert_as_accurate([actual], [gradients(yardstick, inputs)], [gradients(model, inputs)], chance=1.5)
+
+
+def test_the_report_says_what_stays_without_fp8_and_why(monkeypatch, quickly):
+    monkeypatch.setattr(api, "BREAK_EVEN", 12)
+
+    def routed(self, x):
+        return gated(self, x) * self.router(x).sigmoid().mean(-1, keepdim=True) + self.odd(x.sin())[..., :32]
+
+    layers = nn.Sequential(*(block(routed, router=nn.Linear(32, 16), odd=nn.Linear(32, 40)) for _ in range(2)))
+    head = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 64))
+    model = with_fp8(nn.Sequential(collections.OrderedDict(first=nn.Linear(32, 32), layers=layers, head=head)).to(DEVICE))
+    model(randn(5, 32))
+    assert fp8_layers_of(model) == {"head.1", *(f"layers.{index}.{name}" for index in "01" for name in "abc")}
+    skipped = torchweld.acceleration_report(model).skipped
+    reasons = {"layers.1.router": "narrow", "layers.0.odd": "multiples of 16", "head.3": "output", "first": "outside"}
+    assert [name for name, reason in reasons.items() if reason not in skipped[name]] == []
+
+
+def test_a_card_without_fp8_warns_once_and_runs_as_without_the_flag(quickly):
+    api._has_fp8_or_warn.cache_clear()
+    model, x = stack(gated), randn(5, 32)
+    with cards.standing_in(cards.KNOWN_CARDS[80]), warnings.catch_warnings(record=True, action="always") as said:
+        ours = with_fp8(model)
+        assert_same(results(ours, x), results(torchweld.accelerate(model), x))
+    assert ["sm_89 or newer" in str(warning.message) for warning in said] == [True]
+    assert "A100 has none" in torchweld.acceleration_report(ours).skipped["0.a"]
+
+
+def with_dropout(self, x):
+    total = x + F.dropout(self.c(F.dropout(F.gelu(self.a(x)), 0.3)), 0.3)
+    return total + self.c(F.dropout(F.silu(self.b(self.norm(total))), 0.3))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_gives_the_same_bits(reentrant, quickly):
+    model, x = with_fp8(stack(with_dropout)), randn(9, 32)
+    expected = results(model, x, autocast=True)
+    outer = nn.Sequential(*model)
+    outer.forward = lambda x: checkpoint(model, x, use_reentrant=reentrant)
+    assert_same(results(outer, x, autocast=True), expected)
+
+
+def kept(model):
+    histories = (copies._HISTORIES.get(param, {}) for param in model.parameters())
+    return [history.copies for some in histories for history in some.values() if history.copies]
+
+
+def train(model, batches, micro_batches, build=lambda params: torch.optim.AdamW(params, 0.01, fused=True)):
+    optimizer = build(model.parameters())
+    for index, x in enumerate(batches, 1):
+        model(x).sin().mean().backward()
+        if index % micro_batches == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return list(model.parameters())
+
+
+@pytest.mark.kernels
+def test_accumulation_keeps_copies_and_they_change_no_result(monkeypatch):
+    model, batches = stack(gated, 1), randn(4, 5, 32)
+    keeping, plain = with_fp8(model), with_fp8(model)
+    train(keeping, batches, 2)
+    assert len(kept(keeping)) == 2
+    monkeypatch.setattr(copies, "_has_room", lambda *_: False)
+    assert_same(list(keeping.parameters()), train(plain, batches, 2))
+    assert kept(torchweld.decelerate(keeping)) == []
+
+
+@pytest.mark.kernels
+def test_one_forward_for_each_update_keeps_no_copies():
+    train(model := with_fp8(stack(gated, 1)), randn(2, 5, 32), 1)
+    assert kept(model) == []
+
+
+def test_a_resumed_run_equals_an_unbroken_one(quickly):
+    model, batches, sgd = stack(gated), randn(4, 5, 32), lambda params: torch.optim.SGD(params, 0.1)
+    unbroken, first, resumed = (with_fp8(model) for _ in range(3))
+    train(first, batches[:2], 1, sgd)
+    resumed(100 * batches[0])
+    resumed.load_state_dict(first.state_dict())
+    assert_same(train(pickle.loads(pickle.dumps(resumed)), batches[2:], 1, sgd), train(unbroken, batches, 1, sgd))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_that_accumulates_equals_the_loop():
+    model, batches = stack(gated), randn(12, 5, 32)
+    captured = with_fp8(model)
+    optimizer = torchweld.optim.AdamW(captured.parameters(), 0.01)
+
+    @torchweld.CapturedStep
+    def step(x, update):
+        captured(x).sin().mean().backward()
+        if update:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    for index, x in enumerate(batches):
+        step(x, index % 2 == 1)
+    expected = train(with_fp8(model), batches, 2, lambda params: torchweld.optim.AdamW(params, 0.01))
+    torch.testing.assert_close(list(captured.parameters()), expected)
+
+
+def llama(**changes):
+    pytest.importorskip("transformers")
+    return randomized(ARCHITECTURES["Llama"][1](use_cache=False, **changes)).to(DEVICE)
+
+
+def gradients(model, inputs):
+    model.zero_grad()
+    loss_of(model, inputs).backward()
+    return torch.cat([param.grad.flatten() for param in model.parameters() if param.grad is not None])
+
+
+def padded_text():
+    return {name: x.to(DEVICE) for name, x in text().items()}
+
+
+def test_frozen_layers_under_adapters_take_it(quickly):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    model, inputs = peft.get_peft_model(llama(), config), padded_text()
+    actual = gradients(ours := with_fp8(model), inputs)
+    assert fp8_layers_of(ours) == {name for name, _ in model.named_modules() if name.endswith("base_layer")}
+    yardstick = with_tensorwise_recipe(model, fp8_layers_of(ours))
+    assert_as_accurate([actual], [gradients(yardstick, inputs)], [gradients(model, inputs)], chance=1.5)
+
+
+@pytest.mark.parametrize("option", ["fuse_loss", "pack", "graphs"])
+@pytest.mark.filterwarnings("error:torchweld runs a layer")
+def test_it_composes_with(option, quickly, captures):
+    model, inputs = llama(), padded_text()
+    ours, plain = torchweld.accelerate(copy.deepcopy(model), fp8=True, **{option: True}), with_fp8(model)
+    for _ in range(3):
+        actual, expected = gradients(ours, inputs), gradients(plain, inputs)
+        # A last bit that differs can tip a rounding. Without padding, backward's scales differ too.
+        assert (actual - expected).norm() <= (0 if option == "graphs" else 0.15) * expected.norm() + 1e-6
+        for twin in (ours, plain):
+            twin.model.layers[0].mlp.up_proj.weight.data.mul_(1.5)
+    assert len(fp8_layers_of(ours)) == 14
+
+
+@pytest.mark.kernels
+@pytest.mark.full
+@on_ranks(2)
+def test_ddp_and_fsdp2(group):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(api, "BREAK_EVEN", 0)
+        model, x = stack(gated), randn(5, 32)
+        model[0].c.weight.requires_grad_(False)
+        expected = train(with_fp8(model), [x] * 4, 2, sgd := lambda params: torch.optim.SGD(params, 0.1))
+        parallel = nn.parallel.DistributedDataParallel(with_fp8(model), process_group=group)
+        torch.testing.assert_close(train(parallel, [x] * 4, 2, sgd), expected)
+        sharded, before = with_fp8(model), len(copies._HISTORIES)
+        for module in (*sharded, sharded):
+            fully_shard(module, mesh=mesh_of(group))
+        torch.testing.assert_close(list(map(whole, train(sharded, [x] * 4, 2, sgd))), expected)
+        assert len(copies._HISTORIES) <= before
