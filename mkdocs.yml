@@ -9,6 +9,7 @@ nav:
   - Accelerate: accelerate.md
   - Fine-tuning: fine-tuning.md
   - The fused loss: fused-loss.md
+  - Training in FP8: fp8.md
   - Capturing a step: captured-step.md
   - Optimizers: optimizers.md
   - Ops:
