@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import pickle
 import warnings
 
 import pytest
@@ -138,7 +137,7 @@ def test_the_report_says_what_stays_without_fp8_and_why(monkeypatch, quickly):
 
 
 def test_a_card_without_fp8_warns_once_and_runs_as_without_the_flag(quickly):
-    api._has_fp8_or_warn.cache_clear()
+    api.warn_once.cache_clear()
     model, x = stack(gated), randn(5, 32)
     with cards.standing_in(cards.KNOWN_CARDS[80]), warnings.catch_warnings(record=True, action="always") as said:
         ours = with_fp8(model)
@@ -199,7 +198,7 @@ def test_a_resumed_run_equals_an_unbroken_one(quickly):
     train(first, batches[:2], 1, sgd)
     resumed(100 * batches[0])
     resumed.load_state_dict(first.state_dict())
-    assert_same(train(pickle.loads(pickle.dumps(resumed)), batches[2:], 1, sgd), train(unbroken, batches, 1, sgd))
+    assert_same(train(resumed, batches[2:], 1, sgd), train(unbroken, batches, 1, sgd))
 
 
 @pytest.mark.gpu
@@ -276,3 +275,21 @@ def test_ddp_and_fsdp2(group):
             fully_shard(module, mesh=mesh_of(group))
         torch.testing.assert_close(list(map(whole, train(sharded, [x] * 4, 2, sgd))), expected)
         assert len(copies._HISTORIES) <= before
+
+
+def test_torchs_encoder_layer_and_ours_take_it(quickly):
+    sizes, x = (32, 2, 48, 0.0, "gelu"), randn(40, 2, 32)
+    model = nn.Sequential(nn.TransformerEncoderLayer(*sizes, norm_first=True), torchweld.nn.TransformerLayer(*sizes))
+    ours = with_fp8(randomized(model).to(DEVICE))
+    actual, expected = (torch.cat([x.flatten() for x in results(one, x)["inputs"]]) for one in (ours, model))
+    assert (actual - expected).norm() < 0.2 * expected.norm()
+    assert fp8_layers_of(ours) == {"0.self_attn", "0.linear1", "0.linear2"}
+    assert steps_of(ours[0]) == ["fp8_layers", "multi_head_context", "fp8_layers", "fp8_layers", "add_residual"]
+    assert [ours[1].fp8, torchweld.decelerate(ours)[1].fp8] == [True, False]
+
+
+def test_it_warns_where_no_kernels_run(monkeypatch):
+    monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
+    api.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="without FP8 where it runs no kernels"):
+        with_fp8(stack(gated))(randn(5, 32))

@@ -11,7 +11,7 @@ from support import DEVICE, HALF, assert_same, randn, with_gradients
 
 from torchweld import nn
 from torchweld._core import cards
-from torchweld._ops.dense.fp8 import api, modules
+from torchweld._ops.dense.fp8 import api
 
 
 def errors(module, *inputs, autocast=False, **options):
@@ -51,9 +51,9 @@ def test_layer_on_a_packed_batch(monkeypatch):
 @pytest.mark.parametrize("activation", ["silu", "identity"])
 def test_mlp_with_a_layer_that_cannot(monkeypatch, activation):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
-    modules._warn_once.cache_clear()
+    api.warn_once.cache_clear()
     mlp = nn.MLP([32, 48, 32, 16, 5], activation=activation, device=DEVICE, activate_last=True)
-    with pytest.warns(UserWarning, match="from 16 to 5 features without FP8, because its widths are not multiples"):
+    with pytest.warns(RuntimeWarning, match="from 16 to 5 features without FP8, because its widths are not multiples"):
         assert_fp8_errors(errors(mlp, randn(40, 32, grad=True)))
 
 
@@ -70,8 +70,7 @@ def test_under_compile(backend):
 )
 def test_it_says_once_where_it_cannot(monkeypatch, capability, width, message):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
-    modules._warn_once.cache_clear()
-    api._has_fp8_or_warn.cache_clear()
+    api.warn_once.cache_clear()
     layer, x = nn.TransformerLayer(width, 2, 48, 0.0, device=DEVICE, fp8=True), randn(2, 1, width)
     with cards.standing_in(cards.KNOWN_CARDS[capability]), warnings.catch_warnings(record=True, action="always") as said:
         outs = layer(x), layer(x)

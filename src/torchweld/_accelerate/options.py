@@ -10,7 +10,9 @@ class Options:
     pack: bool = False
     graphs: bool = False
     fp8: bool = False
-    may_end_model: bool = False  # With `fp8`, for a module outside the repeated layers.
+    # With `fp8`, these two describe the module: it is in no repeated layer; FSDP gathers its weights.
+    may_end_model: bool = False
+    is_sharded: bool = False
 
     def __or__(self, other: "Options") -> "Options":
         return Options(**{name: on or getattr(other, name) for name, on in dataclasses.asdict(self).items()})

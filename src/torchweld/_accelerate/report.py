@@ -7,7 +7,7 @@ import re
 import torch
 from torch.nn import Module
 
-from torchweld._accelerate import loss
+from torchweld._accelerate import fp8_selection, loss
 from torchweld._accelerate.program import Program
 from torchweld._accelerate.selection import LAYER, check_model, is_ours, kind_of
 from torchweld._accelerate.unit import unit_of
@@ -51,6 +51,8 @@ def acceleration_report(model: Module) -> AccelerationReport:
     units = [unit for module in model.modules() if (unit := unit_of(module))]
     if units:
         _describe(report, model, "", any(unit.outcome is not None for unit in units), False)
+    if any(unit.options.fp8 for unit in units):
+        report.skipped.update(fp8_selection.unreached_layers(model))
     for name, reason in loss.status(model).items():
         if reason is None:
             report.fused[name] = loss.KIND

@@ -5,6 +5,7 @@ its class and its `forward`, and tools that look at those see nothing new. When 
 are called, and those that are units decide for themselves.
 """
 
+import dataclasses
 import functools
 import warnings
 import weakref
@@ -24,6 +25,8 @@ from torchweld._accelerate.reader import MISSED, Call, Reader, ReadFailed
 from torchweld._accelerate.routes import Routes, is_recomputing
 from torchweld._core.backend import use_kernels
 from torchweld._core.portable import is_recording
+from torchweld._ops.dense.fp8.api import warn_once, warn_without_fp8
+from torchweld._ops.dense.fp8.copies import is_sharded
 
 _UNIT, _CALL, _REPLICATE = "_torchweld_unit", "_compiled_call_impl", "_replicate_for_data_parallel"
 _UNSCRIPTED = "__jit_ignored_attributes__"
@@ -148,6 +151,8 @@ class Unit:
         if not recomputing:
             self._routes.record(reason)
             self.outcome = reason
+            if self.options.fp8 and reason.startswith(_NO_KERNELS):
+                warn_once("torchweld runs without FP8 where it runs no kernels, as on a CPU")
             if self.executor is not None:
                 self.executor.runs_as_written(reason, reason.startswith(_NO_KERNELS))
         result = module.forward(*args, **kwargs) if function is None else function(module, *args, **kwargs)
@@ -210,7 +215,10 @@ class Unit:
 
     def _read_and_run(self, call: Call, recomputing: bool) -> Any:
         module, known = call.module, self._reader
-        reader = self._reader = Reader.of(module, self.options)
+        if self.options.fp8 and (param := next(module.parameters(), None)) is not None:
+            warn_without_fp8(param.device)
+        options = dataclasses.replace(self.options, is_sharded=self.options.fp8 and is_sharded(module))
+        reader = self._reader = Reader.of(module, options)
         if reader is not known and (result := reader.run(call)) is not MISSED:
             return result
         if reason := reader.failures.get((_signature(module, call.args, call.kwargs), _fingerprint(module))):

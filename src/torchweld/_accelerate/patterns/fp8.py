@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
-from torchweld._accelerate.graph.shapes import fake
+from torchweld._accelerate.graph.shapes import fake, same_shape
 from torchweld._accelerate.steps.attention import attention, multi_head_context
 from torchweld._accelerate.steps.elementwise import activate, add_residual, gate
 from torchweld._accelerate.steps.fp8 import fp8_layers, weight_copies
@@ -24,14 +24,31 @@ KIND, DECLINED = "FP8", "it runs without FP8, because "
 def fp8_products(graph: LayerGraph) -> None:
     if not graph.options.fp8:
         return
+    for step in graph.steps(multi_head_context):
+        _separate_projection(graph, step)
     for step in [step for step in graph.steps(*_LAYERS) if _takes_fp8(graph, step)]:
         _convert(graph, step)
     for absorb in (_absorb_earlier_layers, _absorb_norm):
         for step in graph.steps(fp8_layers):
             absorb(graph, step)
-    _keep_copies(graph)
-    for step in graph.steps(multi_head_context):
-        graph.declined[module_of(step)] = DECLINED + "its query, key and value are projected inside torch's attention"
+    if not graph.options.is_sharded:
+        _keep_copies(graph)
+
+
+def _separate_projection(graph: LayerGraph, step: Node) -> None:
+    """Gives the input projection of torch's self-attention a step of its own."""
+    given: Any = step.kwargs
+    input, weight = given["query"], given["weights"][0]
+    if weight is None or given["key"] is not input or given["value"] is not input:
+        graph.declined[module_of(step)] = DECLINED + "the inputs of torch's attention are converted only if all are one"
+        return
+    dtype, width = fake(_results(step)[0]).dtype, int(fake(weight).shape[1])
+    projection = graph.step(
+        step, project, input=input, weights=(weight,), biases=(given["bias"],), widths=(width,) * 3, dtype=dtype,
+        one_product=True,
+    )  # fmt: skip
+    parts = (graph.result(projection, index, fake(input).to(dtype)) for index in range(3))
+    graph.update(step, **dict(zip(("query", "key", "value"), parts, strict=True)), weights=None, bias=None)
 
 
 def _parameters(step: Node) -> dict[str, Any]:
@@ -41,12 +58,17 @@ def _parameters(step: Node) -> dict[str, Any]:
     return {"weights": (weight,), "biases": (step.kwargs["bias"],), "widths": (int(fake(weight).shape[0]),)}
 
 
+def _is_residual_sum(node: Node) -> bool:
+    if ops.op_of(node) == "add" and len(node.args) == 2 and all(map(ops.is_float, node.args)):
+        return same_shape(*node.args)
+    return is_step(node, add_residual) or (is_step(node, norm) and "residual" in node.kwargs)
+
+
 def _ends_graph(node: Node, seen: set[Node]) -> bool:
     """Whether its result reaches the graph's with no other layer or residual sum on the way."""
     for user in node.users.keys() - seen:
         seen.add(user)
-        stops = is_step(user, *_LAYERS, add_residual) or (is_step(user, norm) and "residual" in user.kwargs)
-        if user.op == "output" or (not stops and _ends_graph(user, seen)):
+        if user.op == "output" or not (is_step(user, *_LAYERS) or _is_residual_sum(user)) and _ends_graph(user, seen):
             return True
     return False
 

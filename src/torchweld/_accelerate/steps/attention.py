@@ -16,7 +16,7 @@ from torchweld._ops.attention.rotary.autograd import Rotary
 from torchweld._ops.attention.rotary.reference import Pairing
 from torchweld._ops.attention.softmax.api import masked_softmax
 from torchweld._ops.attention.varlen.batched import attend_if_faster
-from torchweld._transformer.attention import attend
+from torchweld._transformer.attention import attend, attend_heads
 
 
 @token_wise("input", "cos", "sin")
@@ -56,7 +56,7 @@ def multi_head_context(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    weights: tuple[Tensor | None, ...],
+    weights: tuple[Tensor | None, ...] | None,
     bias: Tensor | None,
     heads: int,
     p: float,
@@ -67,12 +67,19 @@ def multi_head_context(
     need_weights: bool,
     average_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """`torch.nn.MultiheadAttention` up to its output layer. `weights` are the joined one, then the separate three."""
-    width = query.shape[-1]
+    """`torch.nn.MultiheadAttention` up to its output layer.
+
+    `weights` are the joined one, then the separate three. With none, the inputs have been projected already.
+    """
+    width, is_projected, weights = query.shape[-1], weights is None, weights or (None,) * 4
     layer: Any = types.SimpleNamespace(
         in_proj_weight=weights[0], q_proj_weight=weights[1], k_proj_weight=weights[2], v_proj_weight=weights[3],
         in_proj_bias=bias, embed_dim=width, num_heads=heads, head_dim=width // heads, batch_first=batch_first,
         dropout=p, training=True,
     )  # fmt: skip
-    context, probabilities = attend(layer, query, key, value, mask, padding, is_causal, need_weights)
+    if is_projected:
+        parts = [part.unflatten(-1, (heads, -1)) for part in (query, key, value)]
+        context, probabilities = attend_heads(layer, parts, mask, padding, is_causal, need_weights)
+    else:
+        context, probabilities = attend(layer, query, key, value, mask, padding, is_causal, need_weights)
     return context, probabilities.mean(1) if probabilities is not None and average_weights else probabilities

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchweld._accelerate.steps.marks import outside_graphs, token_wise
 from torchweld._core.backend import use_kernels
@@ -16,7 +17,7 @@ from torchweld._ops.dense.fp8.copies import Copies, kept_copies
 
 @functools.cache
 def _no_copies(device: torch.device) -> Copies:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _disable_current_modes():  # A fake tensor must not be cached.
         return Copies(*[torch.empty(0, device=device)] * len(Copies._fields))
 
 

@@ -37,14 +37,14 @@ _CASES: list[StepCase] = [
         "step-llama-fp8",
         "step-llama, with FP8 products in the layers",
         workloads.LLAMA,
-        options=("fuse_loss", "graphs"),
+        options=("fuse_loss", "graphs", "fp8"),
         peers=("torchao",),
     ),
     AcceleratedCase(
         "step-wide-fp8",
         "8 layers of Llama 3 8B's sizes, vocabulary 32000, 4 x 2048, bf16 with FP8 products, clipping, AdamW",
         workloads.WIDE_LLAMA,
-        options=("fuse_loss", "graphs"),
+        options=("fuse_loss", "graphs", "fp8"),
         peers=("torchao",),
     ),
     AcceleratedCase(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.cards import Card, card_of
+from torchweld._core.cards import card_of
 from torchweld._core.library import distinct
 from torchweld._core.random import draw_seed
 from torchweld._core.versions import constant_under_compile
@@ -41,17 +41,21 @@ class Last(NamedTuple):
 
 
 @functools.cache
-def _has_fp8_or_warn(card: Card) -> bool:
-    if not card.has_fp8:
-        message = f"torchweld runs without FP8, which needs an NVIDIA card of sm_89 or newer. This is a {card.name}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return card.has_fp8
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def warn_without_fp8(device: torch.device) -> bool:
+    """Whether the card has no FP8, which is said once."""
+    if not (card := card_of(device)).has_fp8:
+        warn_once(f"torchweld runs without FP8, which needs an NVIDIA card of sm_89 or newer. This is a {card.name}")
+    return not card.has_fp8
 
 
 @constant_under_compile
 def why_not(device: torch.device, dtype: torch.dtype, inputs: int, outputs: tuple[int, ...]) -> str | None:
     """Why layers on one input, with results of these widths, should not run in FP8; None if they should."""
-    if not _has_fp8_or_warn(card := card_of(device)):
+    if not (card := card_of(device)).has_fp8:
         return f"the {card.name} has none"
     if dtype == torch.float64:
         return "it is in float64"

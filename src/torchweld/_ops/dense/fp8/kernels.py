@@ -19,15 +19,15 @@ _Gradient = tuple[Tensor | None, Tensor | None, Tensor, Tensor | None]
 
 _COLUMNS_TILE = {"ROWS": 128, "BLOCK": 64, "num_warps": 4}
 _MAXIMUM_TILE = {"ROWS": 32, "BLOCK": 512, "num_warps": 8}
-_GRADIENT_TILE = {"ROWS": 128, "BLOCK": 64, "num_warps": 4}
+_GRADIENT_TILE = {"ROWS": 64, "BLOCK": 64, "num_warps": 4}
 _SAMPLE_TILE = {"ROWS": 8, "BLOCK": 256, "num_warps": 4}
-_ACTIVATION_TILE = {"ROWS": 64, "BLOCK": 64, "num_warps": 4}
+_ACTIVATION_TILE = {"ROWS": 64, "BLOCK": 64, "num_warps": 8}
 
 
 @functools.cache
-def _row_tile(width: int, per_thread: int = 32) -> dict[str, int]:
-    """Each thread takes eight adjacent values of a piece, which is one load, and about `per_thread` in all."""
-    warps = min(max(next_power_of_2(width) // (32 * per_thread), 2), 16)
+def _row_tile(width: int) -> dict[str, int]:
+    """Each thread takes eight adjacent values of a piece, which is one load, and about 32 in all."""
+    warps = min(max(next_power_of_2(width) // 1024, 2), 8 if width <= 16384 else 16)
     block = min(256 * warps, next_power_of_2(width))
     return {
         "WIDTH": width,
@@ -176,9 +176,9 @@ def fp8_activation_gradient(
         formats.HEADROOM if step > 1 else 1.0, **form, **_SAMPLE_TILE,
     )  # fmt: skip
     programs, arguments = _tiles(rows, width, _ACTIVATION_TILE), (*targets, _target(outputs[4]), result_scale, *sources)
-    tile_kernels.fp8_activation_backward_kernel(programs, *arguments, 0, **form, **_ACTIVATION_TILE)
+    tile_kernels.fp8_activation_backward_kernel(programs, *arguments, REPAIR=False, **form, **_ACTIVATION_TILE)
     if step > 1:
         tile_kernels.fp8_activation_backward_kernel(
-            _few(programs, hidden.device), *arguments, 1, **form, **_ACTIVATION_TILE
+            _few(programs, hidden.device), *arguments, REPAIR=True, **form, **_ACTIVATION_TILE
         )
     _finish_sums(targets[3], outputs[3])

@@ -1,7 +1,5 @@
 """FP8 for modules that hold their own `torch.nn.Linear` layers and never call them."""
 
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +8,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.cards import card_of
 from torchweld._core.precision import autocast_dtype
 from torchweld._core.versions import constant_under_compile
 from torchweld._ops.dense.fp8 import api
@@ -22,13 +19,8 @@ from torchweld._ops.dense.pointwise.api import bias_activation
 
 @constant_under_compile
 def _warn(inputs: int, outputs: int, reason: str, device: torch.device) -> None:
-    if card_of(device).has_fp8:  # Otherwise that has been said.
-        _warn_once(f"torchweld runs a layer from {inputs} to {outputs} features without FP8, because {reason}")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+    if not api.warn_without_fp8(device):
+        api.warn_once(f"torchweld runs a layer from {inputs} to {outputs} features without FP8, because {reason}")
 
 
 def takes_fp8(input: Tensor, weight: Tensor, quietly: bool = False) -> bool:

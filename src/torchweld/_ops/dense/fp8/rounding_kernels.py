@@ -7,6 +7,8 @@ from torchweld._ops.dense.fp8 import formats
 
 E4M3, E5M2 = tl.constexpr(formats.LARGEST[formats.VALUES]), tl.constexpr(formats.LARGEST[formats.GRADIENTS])
 _SMALLEST_MAXIMUM = tl.constexpr(formats.SMALLEST_MAXIMUM)
+_PAIR_OF_E4M3 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")
+_PAIR_OF_E5M2 = tl.constexpr("cvt.rn.satfinite.e5m2x2.f32 $0, $2, $1;")
 
 
 @triton.jit
@@ -51,6 +53,18 @@ def to_fp8(x: tl.tensor, like: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def to_fp8_pairs(first: tl.tensor, second: tl.tensor, like: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """`to_fp8` of two tiles, as 16-bit integers that hold one value of each."""
+    if like.dtype.element_ty == tl.uint8:
+        pairs = (_encode(first, LARGEST).to(tl.int32) | _encode(second, LARGEST).to(tl.int32) << 8).to(tl.int16)
+    else:
+        pairs = tl.inline_asm_elementwise(
+            _PAIR_OF_E4M3 if LARGEST == E4M3 else _PAIR_OF_E5M2, "=h,r,r", [first, second], tl.int16, True, 1
+        )
+    return pairs
+
+
+@triton.jit
 def stacked_rows(parts: tl.tuple, starts: tl.tuple, row: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Where these rows begin, in contiguous matrices that count as one. `starts` holds each one's first row."""
     pointers = parts[0] + row * width
@@ -60,8 +74,10 @@ def stacked_rows(parts: tl.tuple, starts: tl.tuple, row: tl.tensor, width: tl.te
 
 
 @triton.jit
-def unless_fresh(count: tl.tensor, stale: tl.tensor) -> tl.tensor:
-    """No work is left if there is a flag, and it says that the copy is up to date."""
-    if stale is not None:
-        count = tl.where(tl.load(stale) != 0, count, 0)
-    return count
+def turns(count: tl.tensor, stale: tl.tensor) -> tl.tensor:
+    """How many of `count` tiles this program takes. With a flag, few programs share them, and only if it is raised."""
+    if stale is None:
+        mine = 1
+    else:
+        mine = tl.cdiv(tl.where(tl.load(stale) != 0, count, 0) - tl.program_id(0), tl.num_programs(0))
+    return mine

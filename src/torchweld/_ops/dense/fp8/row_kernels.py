@@ -9,7 +9,7 @@ import triton.language as tl
 from torchweld._core.activation_kernels import activate
 from torchweld._core.kernels import drop, load
 from torchweld._core.launch import Kernel
-from torchweld._ops.dense.fp8.rounding_kernels import E4M3, inverse, scale_for, stacked_rows, to_fp8, unless_fresh
+from torchweld._ops.dense.fp8.rounding_kernels import E4M3, inverse, scale_for, stacked_rows, to_fp8, turns
 from torchweld._ops.norm.layer_norm.forward_kernels import as_gain, load_vector, op_name
 
 
@@ -44,8 +44,8 @@ def fp8_cast_forward_kernel(
     PIECES: tl.constexpr,
 ) -> None:
     """The rows of several matrices as one in e4m3, reading each value once."""
-    for first in range(tl.program_id(0).to(tl.int64) * ROWS, unless_fresh(rows, stale), tl.num_programs(0) * ROWS):
-        row = first + tl.arange(0, ROWS)[:, None]
+    for turn in range(turns(tl.cdiv(rows, ROWS).to(tl.int32), stale)):
+        row = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         source = stacked_rows(parts, starts, row, WIDTH)
         pieces: tl.tuple = ()
         for piece in tl.static_range(PIECES):

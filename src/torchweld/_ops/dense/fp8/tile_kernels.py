@@ -1,6 +1,8 @@
 """Backward's kernels. A program takes a tile, and writes it by rows, by columns or both, with one scale for the matrix.
 
-A matrix "by columns" is its transpose, with zeros after the last token up to a multiple of 16.
+A matrix "by columns" is its transpose, with zeros after the last token up to a multiple of 16. A tile is held as two,
+its even rows and its odd ones. Neighbours in the transpose are then rounded by one instruction and move as 16 bits,
+which the hardware can transpose. Moving single bytes is slower, and CUDA 12.8's assembler miscompiles it.
 """
 
 import triton
@@ -17,7 +19,8 @@ from torchweld._ops.dense.fp8.rounding_kernels import (
     scale_for,
     stacked_rows,
     to_fp8,
-    unless_fresh,
+    to_fp8_pairs,
+    turns,
 )
 from torchweld._ops.dense.fp8.row_kernels import activation_name, apply_affine
 
@@ -29,38 +32,42 @@ def _tile_count(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl
 
 @triton.jit
 def _locate(tile: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """The tile's band of rows, its first column, and its rows and columns."""
+    """The tile's band of rows, its first column, and its rows and columns. A thread takes eight adjacent columns."""
     blocks = tl.cdiv(width, BLOCK)
     band, start = (tile // blocks).to(tl.int64), tile % blocks * BLOCK
-    return band, start, band * ROWS + tl.arange(0, ROWS)[:, None], start + tl.arange(0, BLOCK)[None, :]
+    column = tl.max_contiguous(start + tl.arange(0, BLOCK), 8)
+    return band, start, band * ROWS + tl.arange(0, ROWS)[:, None], column[None, :]
 
 
 @triton.jit
 def _store_columns(
-    out: tl.tensor, values: tl.tensor, band: tl.tensor, start: tl.tensor, rows: tl.tensor, end: tl.tensor
+    out: tl.tensor, even: tl.tensor, odd: tl.tensor, place: tl.tuple, end: tl.tensor, LARGEST: tl.constexpr
 ) -> None:
-    pitch = (rows + 15) // 16 * 16
-    row = band * values.shape[0] + tl.arange(0, values.shape[0])[None, :]
-    column = start + tl.arange(0, values.shape[1])[:, None]
-    tl.store(out + column * pitch + row, tl.trans(values), mask=(column < end) & (row < pitch))
+    band, start, rows = place
+    pitch = (rows + 15) // 16 * 8
+    pair = band * even.shape[0] + tl.arange(0, even.shape[0])[None, :]
+    column = start + tl.arange(0, even.shape[1])[:, None]
+    pairs, mask = tl.trans(to_fp8_pairs(even, odd, out, LARGEST)), (column < end) & (pair < pitch)
+    tl.store(out.to(tl.pointer_type(tl.int16)) + column * pitch + pair, pairs, mask=mask)
 
 
 @triton.jit
 def _store_gradient(
-    outs: tl.tuple, grad: tl.tensor, factor: tl.tensor, band: tl.tensor, start: tl.tensor, sizes: tl.tuple
+    outs: tl.tuple, halves: tl.tuple, factor: tl.tensor, place: tl.tuple, end: tl.tensor, whole_width: tl.tensor
 ) -> None:
-    """Writes a tile of one part of a gradient. `start` and `end` count columns of the whole."""
+    """Writes a tile of one part of a gradient. Its first column and `end` count columns of the whole."""
     by_rows, by_columns, partials = outs
-    rows, end, whole_width = sizes
-    row = band * grad.shape[0] + tl.arange(0, grad.shape[0])[:, None]
-    column = start + tl.arange(0, grad.shape[1])[None, :]
+    band, start, rows = place
+    pair = band * halves[0].shape[0] + tl.arange(0, halves[0].shape[0])[:, None]
+    column = tl.max_contiguous(start + tl.arange(0, halves[0].shape[1]), 8)[None, :]
     if by_rows is not None:
-        rounded = to_fp8(grad * factor, by_rows, E5M2)
-        tl.store(by_rows + row * whole_width + column, rounded, mask=(row < rows) & (column < end))
+        for half in tl.static_range(2):
+            row, rounded = 2 * pair + half, to_fp8(halves[half] * factor, by_rows, E5M2)
+            tl.store(by_rows + row * whole_width + column, rounded, mask=(row < rows) & (column < end))
     if by_columns is not None:
-        _store_columns(by_columns, to_fp8(grad * factor, by_columns, E5M2), band, start, rows, end)
+        _store_columns(by_columns, halves[0] * factor, halves[1] * factor, place, end, E5M2)
     if partials is not None:
-        tl.store(partials + band * whole_width + column, tl.sum(grad, 0)[None, :], mask=column < end)
+        tl.store(partials + band * whole_width + column, tl.sum(halves[0] + halves[1], 0)[None, :], mask=column < end)
 
 
 @Kernel.named(lambda statistics: f"fp8_{'cast' if statistics is None else 'norm'}_backward_columns_kernel")
@@ -79,15 +86,21 @@ def fp8_columns_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Stacked matrices by columns in e4m3. Given a norm's statistics it writes the norm's result, which was not kept."""
-    factor = inverse(tl.load(scale))
-    for tile in range(tl.program_id(0), unless_fresh(_tile_count(rows, width, ROWS, BLOCK), stale), tl.num_programs(0)):
-        band, start, row, column = _locate(tile, width, ROWS, BLOCK)
-        x = load(stacked_rows(parts, starts, row, width) + column, (row < rows) & (column < width))
-        if statistics is not None:
-            x = (x - load(statistics + row * 2, row < rows)) * load(statistics + row * 2 + 1, row < rows)
-            x = tl.where(row < rows, apply_affine(x, weight, bias, column, width, UNIT_OFFSET), 0.0)
-        _store_columns(out, to_fp8(x * factor, out, E4M3), band, start, rows, width)
+    """Stacked matrices by columns in e4m3. Given a norm's statistics, it writes the norm's result."""
+    for turn in range(turns(_tile_count(rows, width, ROWS, BLOCK), stale)):
+        band, start, pair, column = _locate(tl.program_id(0) + turn * tl.num_programs(0), width, ROWS // 2, BLOCK)
+        halves: tl.tuple = ()
+        for half in tl.static_range(2):
+            row = 2 * pair + half
+            x = load(stacked_rows(parts, starts, row, width) + column, (row < rows) & (column < width))
+            if statistics is not None:
+                x = (x - load(statistics + row * 2, row < rows)) * load(statistics + row * 2 + 1, row < rows)
+                x = apply_affine(x, weight, bias, column, width, UNIT_OFFSET)
+                if bias is not None:
+                    x = tl.where(row < rows, x, 0.0)
+            halves = halves + (x,)
+        factor = inverse(tl.load(scale))
+        _store_columns(out, halves[0] * factor, halves[1] * factor, (band, start, rows), width, E4M3)
 
 
 @Kernel
@@ -125,11 +138,12 @@ def fp8_cast_backward_kernel(
 
     It starts at the end, which the pass before it read last.
     """
-    band, start, row, column = _locate(tl.num_programs(0) - 1 - tl.program_id(0), width, ROWS, BLOCK)
-    values = load(grad + row * stride + column, (row < rows) & (column < width))
+    band, start, pair, column = _locate(tl.num_programs(0) - 1 - tl.program_id(0), width, ROWS // 2, BLOCK)
+    even = load(grad + 2 * pair * stride + column, (2 * pair < rows) & (column < width))
+    odd = load(grad + (2 * pair + 1) * stride + column, (2 * pair + 1 < rows) & (column < width))
     _store_gradient(
-        (by_rows, by_columns, partials), values, inverse(tl.load(scale)), band, first_column + start,
-        (rows, first_column + width, whole_width),
+        (by_rows, by_columns, partials), (even, odd), inverse(tl.load(scale)), (band, first_column + start, rows),
+        first_column + width, whole_width,
     )  # fmt: skip
 
 
@@ -137,13 +151,14 @@ def fp8_cast_backward_kernel(
 def _activation_gradients(
     tensors: tl.tuple,
     dropout: tl.tuple,
+    row: tl.tensor,
     place: tl.tuple,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple:
-    """The activation's result, the gradients of gate and up, and the scale that those need."""
+    """The activation's result, the gradients of gate and up, and the larger magnitude of those two."""
     grad_out, hidden, seed = tensors
-    start, row, column, rows, width = place
+    start, column, rows, width = place
     mask = (row < rows) & (column < width)
     source = hidden + row * (2 * width if GATED else width) + column
     grad, gate = load(grad_out + row * width + column, mask), load(source, mask)
@@ -159,7 +174,7 @@ def _activation_gradients(
     else:
         result, grad_gate, grad_up = tl.where(mask, value, 0.0), grad * slope, grad
         largest = tl.abs(grad_gate)
-    return result, grad_gate, grad_up, scale_for(tl.max(largest), E5M2)
+    return result, grad_gate, grad_up, largest
 
 
 @Kernel.named(lambda ACTIVATION, GATED: f"{activation_name(ACTIVATION, GATED)}_backward_maximum_kernel")
@@ -181,14 +196,19 @@ def fp8_activation_backward_maximum_kernel(
 ) -> None:
     """Guesses the gradient's scale from every `step`th row, and leaves the guess in both places of `scales`."""
     _, start, row, column = _locate(tl.program_id(0), width, ROWS, BLOCK)
-    _, _, _, needed = _activation_gradients(
-        (grad_out, hidden, seed), (threshold, factor), (start, row * step, column, rows, width), ACTIVATION, GATED
+    _, _, _, largest = _activation_gradients(
+        (grad_out, hidden, seed), (threshold, factor), row * step, (start, column, rows, width), ACTIVATION, GATED
     )
-    raise_scale(scales, needed * headroom)
-    raise_scale(scales + 1, needed * headroom)
+    guess = scale_for(tl.max(largest), E5M2) * headroom
+    raise_scale(scales, guess)
+    raise_scale(scales + 1, guess)
 
 
-@Kernel.named(lambda ACTIVATION, GATED: f"{activation_name(ACTIVATION, GATED)}_backward_kernel")
+def _backward_name(ACTIVATION: str, GATED: bool, REPAIR: bool) -> str:
+    return f"{activation_name(ACTIVATION, GATED)}_backward{'_repair' * REPAIR}_kernel"
+
+
+@Kernel.named(_backward_name)
 def fp8_activation_backward_kernel(
     scales: tl.tensor,
     by_rows: tl.tensor,
@@ -203,7 +223,7 @@ def fp8_activation_backward_kernel(
     factor: tl.float32,
     width: tl.tensor,
     rows: tl.int64,
-    is_repair: tl.int64,
+    REPAIR: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -211,22 +231,29 @@ def fp8_activation_backward_kernel(
 ) -> None:
     """The activation's gradient in both layouts and its result by columns: all that three products need, in one pass.
 
-    It uses the guess in `scales[1]`, and raises `scales[0]` where that is too small. A second launch, the repair, does
-    nothing if the two are still equal, and otherwise writes everything again with `scales[0]`.
+    It uses the guess in `scales[1]`, and raises `scales[0]` where that is too small. A second launch, the `REPAIR`,
+    does nothing if the two are still equal, and otherwise writes everything again with `scales[0]`.
     """
-    guess, scale = tl.load(scales + 1), tl.load(scales + 1 - is_repair)
-    tiles = tl.where((is_repair != 0) & (scale == guess), 0, _tile_count(rows, width, ROWS, BLOCK))
+    scale, count = tl.load(scales + 1), 1
+    if REPAIR:
+        guess, scale = scale, tl.load(scales)
+        tiles = tl.where(scale == guess, 0, _tile_count(rows, width, ROWS, BLOCK))
+        count = tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))
     outs, whole_width = (by_rows, by_columns, partials), 2 * width if GATED else width
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        band, start, row, column = _locate(tile, width, ROWS, BLOCK)
-        result, grad_gate, grad_up, needed = _activation_gradients(
-            (grad_out, hidden, seed), (threshold, factor), (start, row, column, rows, width), ACTIVATION, GATED
+    for turn in range(count):
+        band, start, pair, column = _locate(tl.program_id(0) + turn * tl.num_programs(0), width, ROWS // 2, BLOCK)
+        place = start, column, rows, width
+        even = _activation_gradients((grad_out, hidden, seed), (threshold, factor), 2 * pair, place, ACTIVATION, GATED)
+        odd = _activation_gradients(
+            (grad_out, hidden, seed), (threshold, factor), 2 * pair + 1, place, ACTIVATION, GATED
         )
-        _store_gradient(outs, grad_gate, inverse(scale), band, start, (rows, width, whole_width))
+        _store_gradient(outs, (even[1], odd[1]), inverse(scale), (band, start, rows), width, whole_width)
         if GATED:
-            _store_gradient(outs, grad_up, inverse(scale), band, width + start, (rows, whole_width, whole_width))
+            _store_gradient(outs, (even[2], odd[2]), inverse(scale), (band, width + start, rows), 2 * width, 2 * width)
         if result_columns is not None:
-            rounded = to_fp8(result * inverse(tl.load(result_scale)), result_columns, E4M3)
-            _store_columns(result_columns, rounded, band, start, rows, width)
-        if needed > scale:
-            raise_scale(scales, needed)
+            enlarge = inverse(tl.load(result_scale))
+            _store_columns(result_columns, even[0] * enlarge, odd[0] * enlarge, (band, start, rows), width, E4M3)
+        if not REPAIR:
+            needed = scale_for(tl.max(tl.maximum(even[3], odd[3])), E5M2)
+            if needed > scale:
+                raise_scale(scales, needed)
