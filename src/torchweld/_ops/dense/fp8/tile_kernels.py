@@ -40,22 +40,23 @@ def _locate(tile: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
-def _store_columns(
-    out: tl.tensor, even: tl.tensor, odd: tl.tensor, place: tl.tuple, end: tl.tensor, LARGEST: tl.constexpr
-) -> None:
+def _store_columns(out: tl.tensor, pairs: tl.tensor, place: tl.tuple, end: tl.tensor) -> None:
     band, start, rows = place
     pitch = (rows + 15) // 16 * 8
-    pair = band * even.shape[0] + tl.arange(0, even.shape[0])[None, :]
-    column = start + tl.arange(0, even.shape[1])[:, None]
-    pairs, mask = tl.trans(to_fp8_pairs(even, odd, out, LARGEST)), (column < end) & (pair < pitch)
-    tl.store(out.to(tl.pointer_type(tl.int16)) + column * pitch + pair, pairs, mask=mask)
+    pair = band * pairs.shape[0] + tl.arange(0, pairs.shape[0])[None, :]
+    column = start + tl.arange(0, pairs.shape[1])[:, None]
+    mask = (column < end) & (pair < pitch)
+    tl.store(out.to(tl.pointer_type(tl.int16)) + column * pitch + pair, tl.trans(pairs), mask=mask)
 
 
 @triton.jit
-def _store_gradient(
+def _store_rows(
     outs: tl.tuple, halves: tl.tuple, factor: tl.tensor, place: tl.tuple, end: tl.tensor, whole_width: tl.tensor
-) -> None:
-    """Writes a tile of one part of a gradient. Its first column and `end` count columns of the whole."""
+) -> tl.tensor:
+    """Writes a tile of one part of a gradient by rows, and its sums. Returns the pairs for `_store_columns`.
+
+    Its first column and `end` count columns of the whole.
+    """
     by_rows, by_columns, partials = outs
     band, start, rows = place
     pair = band * halves[0].shape[0] + tl.arange(0, halves[0].shape[0])[:, None]
@@ -64,10 +65,12 @@ def _store_gradient(
         for half in tl.static_range(2):
             row, rounded = 2 * pair + half, to_fp8(halves[half] * factor, by_rows, E5M2)
             tl.store(by_rows + row * whole_width + column, rounded, mask=(row < rows) & (column < end))
+    pairs = 0
     if by_columns is not None:
-        _store_columns(by_columns, halves[0] * factor, halves[1] * factor, place, end, E5M2)
+        pairs = to_fp8_pairs(halves[0] * factor, halves[1] * factor, by_columns, E5M2)
     if partials is not None:
         tl.store(partials + band * whole_width + column, tl.sum(halves[0] + halves[1], 0)[None, :], mask=column < end)
+    return pairs
 
 
 @Kernel.named(lambda statistics: f"fp8_{'cast' if statistics is None else 'norm'}_backward_columns_kernel")
@@ -100,7 +103,7 @@ def fp8_columns_kernel(
                     x = tl.where(row < rows, x, 0.0)
             halves = halves + (x,)
         factor = inverse(tl.load(scale))
-        _store_columns(out, halves[0] * factor, halves[1] * factor, (band, start, rows), width, E4M3)
+        _store_columns(out, to_fp8_pairs(halves[0] * factor, halves[1] * factor, out, E4M3), (band, start, rows), width)
 
 
 @Kernel
@@ -141,10 +144,10 @@ def fp8_cast_backward_kernel(
     band, start, pair, column = _locate(tl.num_programs(0) - 1 - tl.program_id(0), width, ROWS // 2, BLOCK)
     even = load(grad + 2 * pair * stride + column, (2 * pair < rows) & (column < width))
     odd = load(grad + (2 * pair + 1) * stride + column, (2 * pair + 1 < rows) & (column < width))
-    _store_gradient(
-        (by_rows, by_columns, partials), (even, odd), inverse(tl.load(scale)), (band, first_column + start, rows),
-        first_column + width, whole_width,
-    )  # fmt: skip
+    place, end = (band, first_column + start, rows), first_column + width
+    pairs = _store_rows((by_rows, by_columns, partials), (even, odd), inverse(tl.load(scale)), place, end, whole_width)
+    if by_columns is not None:
+        _store_columns(by_columns, pairs, place, end)
 
 
 @triton.jit
@@ -240,6 +243,9 @@ def fp8_activation_backward_kernel(
         tiles = tl.where(scale == guess, 0, _tile_count(rows, width, ROWS, BLOCK))
         count = tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))
     outs, whole_width = (by_rows, by_columns, partials), 2 * width if GATED else width
+    grad_factor = inverse(scale)
+    if result_columns is not None:
+        result_factor = inverse(tl.load(result_scale))
     for turn in range(count):
         band, start, pair, column = _locate(tl.program_id(0) + turn * tl.num_programs(0), width, ROWS // 2, BLOCK)
         place = start, column, rows, width
@@ -247,13 +253,21 @@ def fp8_activation_backward_kernel(
         odd = _activation_gradients(
             (grad_out, hidden, seed), (threshold, factor), 2 * pair + 1, place, ACTIVATION, GATED
         )
-        _store_gradient(outs, (even[1], odd[1]), inverse(scale), (band, start, rows), width, whole_width)
-        if GATED:
-            _store_gradient(outs, (even[2], odd[2]), inverse(scale), (band, width + start, rows), 2 * width, 2 * width)
+        # Everything is rounded before the first transpose, which frees the registers that held it in fp32.
+        largest = tl.maximum(even[3], odd[3])
         if result_columns is not None:
-            enlarge = inverse(tl.load(result_scale))
-            _store_columns(result_columns, even[0] * enlarge, odd[0] * enlarge, (band, start, rows), width, E4M3)
+            results = to_fp8_pairs(even[0] * result_factor, odd[0] * result_factor, result_columns, E4M3)
+        gate_place, up_place = (band, start, rows), (band, width + start, rows)
+        gates = _store_rows(outs, (even[1], odd[1]), grad_factor, gate_place, width, whole_width)
+        if GATED:
+            ups = _store_rows(outs, (even[2], odd[2]), grad_factor, up_place, whole_width, whole_width)
+        if by_columns is not None:
+            _store_columns(by_columns, gates, gate_place, width)
+            if GATED:
+                _store_columns(by_columns, ups, up_place, whole_width)
+        if result_columns is not None:
+            _store_columns(result_columns, results, gate_place, width)
         if not REPAIR:
-            needed = scale_for(tl.max(tl.maximum(even[3], odd[3])), E5M2)
+            needed = scale_for(tl.max(largest), E5M2)
             if needed > scale:
                 raise_scale(scales, needed)
