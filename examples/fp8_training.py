@@ -25,7 +25,9 @@ def load_text(folder: Path) -> tuple[Tensor, Tensor]:
     random.Random(0).shuffle(files)
     parts = [file for index, file in enumerate(files) if index % 20], files[::20]
     train, held_out = (bytearray(b"".join(map(Path.read_bytes, part))) for part in parts)
-    return torch.frombuffer(train, dtype=torch.uint8).to(DEVICE), torch.frombuffer(held_out, dtype=torch.uint8).to(DEVICE)
+    return torch.frombuffer(train, dtype=torch.uint8).to(DEVICE), torch.frombuffer(held_out, dtype=torch.uint8).to(
+        DEVICE
+    )
 
 
 def train(options: argparse.Namespace) -> dict[int, float]:
@@ -62,7 +64,9 @@ def train(options: argparse.Namespace) -> dict[int, float]:
     curve, checks = {}, batches(held_out, HELD_OUT_BATCHES, 0)
     for step, batch in enumerate(batches(text, options.steps, options.seed), 1):
         progress = step / options.steps
-        optimizer.param_groups[0]["lr"] = PEAK_LR * min(progress / WARMUP_SHARE, 0.5 + 0.5 * math.cos(math.pi * progress))
+        optimizer.param_groups[0]["lr"] = PEAK_LR * min(
+            progress / WARMUP_SHARE, 0.5 + 0.5 * math.cos(math.pi * progress)
+        )
         learn(batch)
         if step == options.steps or step % max(options.steps // REPORTS, 1) == 0:
             with torch.no_grad():

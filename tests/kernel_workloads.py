@@ -91,7 +91,9 @@ def run_fp8(device, dtype):
     make = Maker(device, dtype)
     first, second = torch.nn.Parameter(make(64, 32), requires_grad=False), make(32, 32)
     norm, last = fp8.Norm(NormForm(1e-5, False), make(32), None), fp8.Last(ActivationForm("silu", True), second, None)
-    (out,) = fp8.layers(make(3, 32), [first], [make(64)], dtype, norm=norm, last=last, copies=(kept_copies([first]), None))
+    (out,) = fp8.layers(
+        make(3, 32), [first], [make(64)], dtype, norm=norm, last=last, copies=(kept_copies([first]), None)
+    )
     out.sum().backward()
 
 
@@ -113,7 +115,16 @@ def run_rare_forms(device, dtype):
         evaluate(CASES[name].ours, CASES[name].inputs(make, *shape))
 
 
-EVERY_KERNEL = [run_ops, run_optimizers, run_pruning, run_tables, run_rank_stages, run_block_sparse, run_fp8, run_rare_forms]
+EVERY_KERNEL = [
+    run_ops,
+    run_optimizers,
+    run_pruning,
+    run_tables,
+    run_rank_stages,
+    run_block_sparse,
+    run_fp8,
+    run_rare_forms,
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -93,7 +93,11 @@ def test_blocks_become_few_steps_and_are_as_accurate_as_the_tensorwise_recipe(fo
     ours = with_fp8(model)
     actual = results(ours, x)
     assert steps_of(ours[0]) == steps
-    outcomes = actual, results(with_tensorwise_recipe(model, fp8_layers_of(ours)), x), results(model.double(), x.double())
+    outcomes = (
+        actual,
+        results(with_tensorwise_recipe(model, fp8_layers_of(ours)), x),
+        results(model.double(), x.double()),
+    )
     assert actual["strides"] == outcomes[2]["strides"]
     tensors = ([x for x in torch.utils._pytree.tree_leaves(one) if torch.is_tensor(x)] for one in outcomes)
     assert_as_accurate(*tensors, chance=1.5)
@@ -110,7 +114,10 @@ def _full(*names):
 def test_architectures_are_as_accurate_as_the_tensorwise_recipe(name):
     library, build, make_inputs = ARCHITECTURES[name]
     pytest.importorskip(library)
-    model, inputs = randomized(build(**{"use_cache": False} if library == "transformers" else {})).to(DEVICE), {key: x.to(DEVICE) for key, x in make_inputs().items()}
+    model, inputs = (
+        randomized(build(**{"use_cache": False} if library == "transformers" else {})).to(DEVICE),
+        {key: x.to(DEVICE) for key, x in make_inputs().items()},
+    )
     actual = gradients(ours := with_fp8(model), inputs)
     layers = {name for name, part in model.named_modules() if type(part).__name__ in ("Linear", "Conv1D")}
     repeated = {name for name in layers if any(map(str.isdigit, name.split(".")))}
@@ -124,15 +131,20 @@ def test_the_report_says_what_stays_without_fp8_and_why(monkeypatch, quickly):
     monkeypatch.setattr(api, "BREAK_EVEN", 12)
 
     def routed(self, x):
-        return gated(self, x) * self.router(x).sigmoid().mean(-1, keepdim=True) + self.odd(x.sin())[..., :32]
+        chosen = self.router(x).softmax(-1).topk(2).values.sum(-1, keepdim=True)
+        return x + self.c(F.silu(self.a(x)) * self.b(x)) * chosen + self.odd(x)[..., :32] + self.thin(x.sin()).sum()
 
-    layers = nn.Sequential(*(block(routed, router=nn.Linear(32, 16), odd=nn.Linear(32, 40)) for _ in range(2)))
+    first = block(routed, router=nn.Linear(32, 48), odd=nn.Linear(32, 40), thin=nn.Linear(32, 16))
+    layers = nn.Sequential(first, copy.deepcopy(first))
     head = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 64))
-    model = with_fp8(nn.Sequential(collections.OrderedDict(first=nn.Linear(32, 32), layers=layers, head=head)).to(DEVICE))
+    model = with_fp8(
+        nn.Sequential(collections.OrderedDict(first=nn.Linear(32, 32), layers=layers, head=head)).to(DEVICE)
+    )
     model(randn(5, 32))
     assert fp8_layers_of(model) == {"head.1", *(f"layers.{index}.{name}" for index in "01" for name in "abc")}
     skipped = torchweld.acceleration_report(model).skipped
-    reasons = {"layers.1.router": "narrow", "layers.0.odd": "multiples of 16", "head.3": "output", "first": "outside"}
+    reasons = {"layers.1.router": "router", "layers.0.odd": "multiples of 16", "layers.0.thin": "narrow"}
+    reasons |= {"head.3": "output", "first": "outside"}
     assert [name for name, reason in reasons.items() if reason not in skipped[name]] == []
 
 

@@ -43,7 +43,10 @@ def test_layer(backend, norm_first, autocast):
 @pytest.mark.usefixtures("narrow_fp8")
 def test_layer_on_a_packed_batch(monkeypatch):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
-    layer, boundaries = nn.TransformerLayer(32, 2, 48, 0.0, "silu", device=DEVICE), torch.tensor([0, 9, 20], device=DEVICE)
+    layer, boundaries = (
+        nn.TransformerLayer(32, 2, 48, 0.0, "silu", device=DEVICE),
+        torch.tensor([0, 9, 20], device=DEVICE),
+    )
     assert_fp8_errors(errors(layer, randn(20, 32, grad=True), cu_seqlens=boundaries.int()))
 
 
@@ -58,6 +61,7 @@ def test_mlp_with_a_layer_that_cannot(monkeypatch, activation):
 
 
 @pytest.mark.usefixtures("narrow_fp8")
+@pytest.mark.full
 def test_under_compile(backend):
     layer = nn.TransformerLayer(32, 2, 48, 0.0, "gelu", norm_first=True, device=DEVICE, fp8=True)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -72,7 +76,10 @@ def test_it_says_once_where_it_cannot(monkeypatch, capability, width, message):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
     api.warn_once.cache_clear()
     layer, x = nn.TransformerLayer(width, 2, 48, 0.0, device=DEVICE, fp8=True), randn(2, 1, width)
-    with cards.standing_in(cards.KNOWN_CARDS[capability]), warnings.catch_warnings(record=True, action="always") as said:
+    with (
+        cards.standing_in(cards.KNOWN_CARDS[capability]),
+        warnings.catch_warnings(record=True, action="always") as said,
+    ):
         outs = layer(x), layer(x)
     assert [message in str(warning.message) for warning in said] == [True]
     layer.fp8 = False

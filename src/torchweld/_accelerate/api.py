@@ -15,7 +15,9 @@ from torchweld._accelerate.selection import check_model, modules_to_convert
 _Model = TypeVar("_Model", bound=Module)
 
 
-def accelerate(model: _Model, *, fuse_loss: bool = False, pack: bool = False, graphs: bool = False, fp8: bool = False) -> _Model:
+def accelerate(
+    model: _Model, *, fuse_loss: bool = False, pack: bool = False, graphs: bool = False, fp8: bool = False
+) -> _Model:
     """Makes the model's layers run on fused kernels, in place, and returns the model.
 
     Each kind of layer is read on its first call, and again whenever something that it depends on changes. What cannot

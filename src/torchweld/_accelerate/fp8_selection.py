@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from torchweld._accelerate.patterns.fp8 import DECLINED
+from torchweld._accelerate.patterns.fp8_choice import DECLINED
 from torchweld._accelerate.program import Program
 from torchweld._accelerate.unit import unit_of
 from torchweld._ops.dense.fp8.copies import forget_copies
@@ -25,9 +25,9 @@ def inner_modules(converted: dict[Module, bool]) -> set[Module]:
 
 def turn_on_ours(model: Module, inner: set[Module]) -> None:
     for module in model.modules():
-        if isinstance(module, TransformerLayer) or (isinstance(module, MLP) and module in inner):
-            if not module.fp8:
-                vars(module).update({"fp8": True, _TURNED_ON: True})
+        takes_part = isinstance(module, TransformerLayer) or (isinstance(module, MLP) and module in inner)
+        if takes_part and not module.fp8:
+            vars(module).update({"fp8": True, _TURNED_ON: True})
 
 
 def undo(model: Module) -> None:
@@ -38,7 +38,7 @@ def undo(model: Module) -> None:
 
 
 def unreached_layers(module: Module, name: str = "") -> Iterator[tuple[str, str]]:
-    """The linear layers that no pattern has seen, with the reason for the report. Our own modules warn by themselves."""
+    """The linear layers that no pattern has seen, with the reason. Our own modules warn by themselves."""
     unit = unit_of(module)
     if unit is not None and (isinstance(unit.outcome, Program) or not _has_run(module)):
         return

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._accelerate.patterns.fp8 import KIND
+from torchweld._accelerate.patterns.fp8_choice import KIND
 from torchweld._accelerate.report import acceleration_report
 
 
@@ -35,7 +35,9 @@ def tensorwise_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 def _forward(layer: Any, input: Tensor) -> Tensor:
     """A layer that is not torch's holds its weight transposed, as GPT-2's does."""
-    return tensorwise_linear(input, layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.t(), layer.bias)
+    return tensorwise_linear(
+        input, layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.t(), layer.bias
+    )
 
 
 def fp8_layers_of(model: torch.nn.Module) -> set[str]:

@@ -51,7 +51,9 @@ class Bert(torch.nn.Module):
     def __init__(self, size: Size, fused: bool) -> None:
         super().__init__()
         library: Any = nn if fused else torch.nn
-        layer_type: Any = functools.partial(nn.TransformerLayer, fp8=size.fp8) if fused else torch.nn.TransformerEncoderLayer
+        layer_type: Any = (
+            functools.partial(nn.TransformerLayer, fp8=size.fp8) if fused else torch.nn.TransformerEncoderLayer
+        )
         self.embedding = torch.nn.Embedding(VOCABULARY, size.width)
         self.position = torch.nn.Parameter(2 * _waves(size.length, size.width))
         self.layers = torch.nn.ModuleList()

@@ -20,7 +20,7 @@ def autocast(device: torch.device) -> torch.autocast:
 
 
 def with_fp8(size: Any, notes: list[str], device: torch.device) -> tuple[Any, list[str]]:
-    """A transformer's size with FP8 turned on if it gains by it, and the notes for the user with a line that says so."""
+    """A transformer's size with FP8 turned on if it gains by it, and the notes with a line that says so."""
     reason = why_not(device, torch.bfloat16, size.width, (3 * size.width,))
     note = f"The model runs without FP8, because {reason}." if reason else "Our layers multiply in FP8."
     return size._replace(fp8=reason is None), [*notes, note]

@@ -75,7 +75,10 @@ class _Fp8Block(_Block):
             (merged,) = fp8_linear(self, context, self.merge.weight, self.merge.bias, keeps_input=True)
         else:
             merged = self.merge(context)
-        last, norm = Last(ActivationForm("gelu", False), self.down.weight, self.down.bias), layer_norm_of(norms[1], hidden)
+        last, norm = (
+            Last(ActivationForm("gelu", False), self.down.weight, self.down.bias),
+            layer_norm_of(norms[1], hidden),
+        )
         branch, hidden = fp8_linear(self, merged, self.up.weight, self.up.bias, last, norm=norm, returns_input=True)
         return hidden + branch
 

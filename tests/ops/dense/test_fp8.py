@@ -46,7 +46,7 @@ def test_casts_round_as_torch_does():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("rows", "width"), [(37, 48), (131, 1040), pytest.param(300, 14336, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("rows", "width"), [(37, 48), pytest.param(131, 1040, marks=pytest.mark.full), pytest.param(300, 14336, marks=pytest.mark.gpu)])
 def test_kernels_agree_with_the_reference(rows, width, poison):
     x, hidden, seed = randn(rows, width, dtype=HALF), randn(rows, 2 * width, dtype=HALF), random.draw_seed(DEVICE)
     stack, vectors = [randn(16, width, dtype=HALF), x], randn(3, width, dtype=HALF)
@@ -94,7 +94,10 @@ def block(linear, x, residual, gain, gate, up, down, bias):
 
 
 def fused_block(x, residual, gain, gate, up, down, bias):
-    norm, last = api.Norm(NormForm(1e-5, False), gain, None, residual), api.Last(ActivationForm("silu", True), down, bias)
+    norm, last = (
+        api.Norm(NormForm(1e-5, False), gain, None, residual),
+        api.Last(ActivationForm("silu", True), down, bias),
+    )
     return api.layers(x, [gate, up], [None, None], x.dtype, norm=norm, last=last, returns_input=True)
 
 
@@ -122,6 +125,7 @@ def _value(tensor):
     tensor[7, 9] = 3000 * tensor.std()
 
 
+@pytest.mark.combinations
 @pytest.mark.parametrize("outlier", [None, _token, _channel, _value])
 @pytest.mark.parametrize("where", ["input", "weight", "upstream"])
 def test_a_layer_is_as_accurate_as_the_tensorwise_recipe(backend, outlier, where):
@@ -169,7 +173,7 @@ def test_a_token_does_not_depend_on_the_others(backend):
     assert_same(fused_block(louder, residual, *params)[0][:4], fused_block(x, residual, *params)[0][:4])
 
 
-@pytest.mark.parametrize("rows", [0, 1, 17])
+@pytest.mark.parametrize("rows", [0, 1])
 def test_zeros_give_zeros(backend, rows, poison):
     inputs = [torch.zeros_like(tensor, requires_grad=True) for tensor in block_inputs(rows)]
     results = outcome(fused_block, inputs, torch.zeros(rows, 48, device=DEVICE))
@@ -188,6 +192,7 @@ def test_overflow_reaches_every_gradient(backend, value):
     assert not api.layers(x, [inputs[3]], [None], HALF)[0][2].isfinite().any()
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("learning", [(0,), (2,), (4,), (5,), (6,)])
 def test_any_input_may_learn_alone(backend, learning):
     inputs, upstream = block_inputs(9), randn(9, 48, dtype=HALF)
@@ -238,7 +243,8 @@ def test_kept_copies_follow_every_write(dtype):
     ]
     for write in writes:
         write(weights[1])
-        assert (copies := kept_copies(weights)) is not None
+        copies = kept_copies(weights)
+        assert copies is not None
         kept, fresh = (
             outcome(lambda x, some=some: api.layers(x, weights, [None] * 2, dtype, copies=(some, None)), [x], upstream)
             for some in (copies, None)

@@ -16,6 +16,7 @@ from torchweld._accelerate.patterns import (
     experts,
     feed_forward,
     fp8,
+    fp8_choice,
     linears,
     lora,
     norms,
@@ -60,6 +61,7 @@ PATTERNS: tuple[Pattern, ...] = (
     lora.gated_inputs,
     feed_forward.gated_layers,
     projections.joined_projections,
+    fp8_choice.set_apart,
     projections.sibling_projections,
     # What the steps hand to each other becomes cheaper.
     casts.narrow_results,

@@ -1,4 +1,4 @@
-"""With `fp8=True`, wide linear layers become FP8 steps, which absorb the norm before them and the activation between."""
+"""Wide linear layers become FP8 steps, which absorb the norm before them and the activation between two of them."""
 
 import operator
 from collections.abc import Sequence
@@ -8,17 +8,14 @@ from torch.fx import Node
 
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
-from torchweld._accelerate.graph.shapes import fake, same_shape
+from torchweld._accelerate.graph.shapes import fake
+from torchweld._accelerate.patterns.fp8_choice import DECLINED, LAYERS, parameters_of, takes_fp8
 from torchweld._accelerate.steps.attention import attention, multi_head_context
-from torchweld._accelerate.steps.elementwise import activate, add_residual, gate
+from torchweld._accelerate.steps.elementwise import activate, gate
 from torchweld._accelerate.steps.fp8 import fp8_layers, weight_copies
-from torchweld._accelerate.steps.linear import gated_linear, linear, project
+from torchweld._accelerate.steps.linear import gated_linear, project
 from torchweld._accelerate.steps.norms import norm
-from torchweld._ops.dense.fp8.api import why_not
 from torchweld._ops.dense.fp8.copies import Copies
-
-_LAYERS = linear, project, gated_linear
-KIND, DECLINED = "FP8", "it runs without FP8, because "
 
 
 def fp8_products(graph: LayerGraph) -> None:
@@ -26,7 +23,7 @@ def fp8_products(graph: LayerGraph) -> None:
         return
     for step in graph.steps(multi_head_context):
         _separate_projection(graph, step)
-    for step in [step for step in graph.steps(*_LAYERS) if _takes_fp8(graph, step)]:
+    for step in [step for step in graph.steps(*LAYERS) if takes_fp8(graph, step)]:
         _convert(graph, step)
     for absorb in (_absorb_earlier_layers, _absorb_norm):
         for step in graph.steps(fp8_layers):
@@ -51,44 +48,6 @@ def _separate_projection(graph: LayerGraph, step: Node) -> None:
     graph.update(step, **dict(zip(("query", "key", "value"), parts, strict=True)), weights=None, bias=None)
 
 
-def _parameters(step: Node) -> dict[str, Any]:
-    if step.target is project:
-        return {name: step.kwargs[name] for name in ("weights", "biases", "widths")}
-    weight = step.kwargs["weight"]
-    return {"weights": (weight,), "biases": (step.kwargs["bias"],), "widths": (int(fake(weight).shape[0]),)}
-
-
-def _is_residual_sum(node: Node) -> bool:
-    if ops.op_of(node) == "add" and len(node.args) == 2 and all(map(ops.is_float, node.args)):
-        return same_shape(*node.args)
-    return is_step(node, add_residual) or (is_step(node, norm) and "residual" in node.kwargs)
-
-
-def _ends_graph(node: Node, seen: set[Node]) -> bool:
-    """Whether its result reaches the graph's with no other layer or residual sum on the way."""
-    for user in node.users.keys() - seen:
-        seen.add(user)
-        if user.op == "output" or not (is_step(user, *_LAYERS) or _is_residual_sum(user)) and _ends_graph(user, seen):
-            return True
-    return False
-
-
-def _takes_fp8(graph: LayerGraph, step: Node) -> bool:
-    parameters: Any = _parameters(step)
-    first, *others = map(fake, parameters["weights"])
-    reason = why_not(first.device, step.kwargs["dtype"], int(first.shape[1]), tuple(map(int, parameters["widths"])))
-    if reason is None and any(weight.dtype != first.dtype for weight in others):
-        reason = "the layers on its input have weights of different dtypes"
-    if reason is None and graph.options.may_end_model and _ends_graph(step, set()):
-        reason = "it may be the model's output layer"
-    for path in step.meta.get("paths", [module_of(step)]):
-        if reason is not None:
-            graph.declined[path] = DECLINED + reason
-        elif KIND not in graph.fused[path]:
-            graph.fused[path].append(KIND)
-    return reason is None
-
-
 def _results(step: Node) -> dict[Any, Node]:
     return {user.args[1]: user for user in step.users}
 
@@ -107,7 +66,7 @@ def _convert(graph: LayerGraph, step: Node) -> None:
         value = fake(input)[..., : fake(given["weight"]).shape[1]].to(dtype).contiguous()
         input = graph.step(step, gate, value, **parts, out_dtype=dtype)
     new = graph.step(
-        step, fp8_layers, input=input, **_parameters(step), dtype=dtype, one_product=given.get("one_product", False),
+        step, fp8_layers, input=input, **parameters_of(step), dtype=dtype, one_product=given.get("one_product", False),
         returns_input=given.get("passthrough", False), keeps_input=_is_from_attention(input),
     )  # fmt: skip
     for index, old in (_results(step) if step.target is project else {0: step}).items():

@@ -87,7 +87,7 @@ def _project(graph: LayerGraph, layers: list[Node], widths: list[int]) -> Node:
         biases=tuple(layer.kwargs["bias"] for layer in layers), widths=tuple(widths), dtype=first["dtype"],
         relu=first.get("relu", False),
     )  # fmt: skip
-    step.meta["paths"] = [module_of(layer) for layer in layers]
+    step.meta.update(paths=[module_of(layer) for layer in layers], without_fp8=layers[0].meta.get("without_fp8"))
     return step
 
 
@@ -104,7 +104,8 @@ def sibling_projections(graph: LayerGraph) -> None:
     families: dict[Any, list[Node]] = collections.defaultdict(list)
     for step in graph.steps(linear):
         if not step.kwargs.get("relu"):
-            families[step.kwargs["input"], step.kwargs["dtype"], step.meta["region"]].append(step)
+            kind = step.kwargs["dtype"], step.meta["region"], step.meta.get("without_fp8")
+            families[step.kwargs["input"], kind].append(step)
     for first, *others in families.values():
         ready = [layer for layer in others if all(graph.hoist(used, first) for used in layer.all_input_nodes)]
         if ready:

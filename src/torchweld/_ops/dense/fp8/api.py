@@ -66,6 +66,11 @@ def why_not(device: torch.device, dtype: torch.dtype, inputs: int, outputs: tupl
     return f"its input is wider than {WIDEST}" if inputs > WIDEST else None
 
 
+def is_worth_stacking(outputs: int) -> bool:
+    """Whether a layer should join others on its input in FP8, as a key's or a value's does."""
+    return 4 * outputs >= BREAK_EVEN and outputs % ALIGNMENT == 0
+
+
 def layers(
     input: Tensor,
     weights: Sequence[Tensor],

@@ -181,7 +181,9 @@ class _Backward:
         self.source, self.scales, self.statistics, self.norm_weight, self.norm_bias, self.norm_seed = saved[:6]
         self.hidden, self.hidden_scales, self.activation_seed, self.last_weight = saved[6:10]
         self.weights, self.weight_scales, self.shape = saved[10:], ctx.weight_scales, ctx.shape
-        self.dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=True)]
+        self.dtypes = [
+            dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=True)
+        ]
 
     def run(self, grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
         form, count = self.form, len(self.weights)
@@ -194,7 +196,9 @@ class _Backward:
         dtypes = self.dtypes[10:]
         if form.activation is None and count == len(grads):
             dtypes = [None if grads[index % count] is None else dtype for index, dtype in enumerate(dtypes)]
-        wanted = [any(dtype is not None for dtype in some) for some in (self.dtypes[:5], dtypes[:count], dtypes[count:])]
+        wanted = [
+            any(dtype is not None for dtype in some) for some in (self.dtypes[:5], dtypes[:count], dtypes[count:])
+        ]
         if form.activation is None:
             parts = [
                 as_matrix(like.new_zeros(*like.shape[:-1], width) if grad is None else grad)

@@ -118,7 +118,13 @@ def fp8_columns(
 
 
 def fp8_refresh(
-    _outputs: None, weights: Sequence[Tensor], by_rows: Tensor, scales: Tensor, by_columns: Tensor, scale: Tensor, checksums: Tensor
+    _outputs: None,
+    weights: Sequence[Tensor],
+    by_rows: Tensor,
+    scales: Tensor,
+    by_columns: Tensor,
+    scale: Tensor,
+    checksums: Tensor,
 ) -> None:
     (weights, starts), stale = _stack(weights), scales.new_zeros(size=(), dtype=torch.int32)
     rows, tile = by_rows.shape[0], _row_tile(by_rows.shape[1])

@@ -133,7 +133,9 @@ def fp8_activation_gradient(
     result, differentiate = torch.func.vjp(lambda x: _activated(x, seed, activation, gated, p), hidden.float())[:2]
     (grad,) = differentiate(grad_out.float())
     scales = _row_scales(grad, GRADIENTS)
-    scale = matrix_scale(scales) if step == 1 else torch.maximum(scales.amax(), scales[::step].amax() * formats.HEADROOM)
+    scale = (
+        matrix_scale(scales) if step == 1 else torch.maximum(scales.amax(), scales[::step].amax() * formats.HEADROOM)
+    )
     columns = None if result_scale is None else _by_columns(result, result_scale, VALUES)
     return *_gradient(grad, scale, by_rows, by_columns, sums), columns
 

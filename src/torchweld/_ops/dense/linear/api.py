@@ -141,7 +141,7 @@ class MLP(torch.nn.Module):
         for layer in self.layers:
             weights.append(layer.weight)  # type: ignore[arg-type]
             biases.append(layer.bias)  # type: ignore[arg-type]
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form.
             if self.fp8 and not is_recording():
                 _check_mlp(input, weights, biases, self.activation)
                 return fp8_mlp(self, input, weights, biases, self.activation, self.activate_last)

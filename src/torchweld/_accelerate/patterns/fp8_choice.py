@@ -1,0 +1,77 @@
+"""Which of a graph's linear layers take FP8. The report gets the reason for each of the others."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from torchweld._accelerate.graph import ops
+from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
+from torchweld._accelerate.graph.shapes import fake, same_shape
+from torchweld._accelerate.steps.elementwise import add_residual
+from torchweld._accelerate.steps.linear import gated_linear, linear, project
+from torchweld._accelerate.steps.norms import norm
+from torchweld._ops.dense.fp8.api import is_worth_stacking, why_not
+
+LAYERS = linear, project, gated_linear
+KIND, DECLINED = "FP8", "it runs without FP8, because "
+_CHOICES = {"topk", "argmax", "sort"}
+
+
+def parameters_of(step: Node) -> dict[str, Any]:
+    if step.target is project:
+        return {name: step.kwargs[name] for name in ("weights", "biases", "widths")}
+    weight = step.kwargs["weight"]
+    return {"weights": (weight,), "biases": (step.kwargs["bias"],), "widths": (int(fake(weight).shape[0]),)}
+
+
+def _is_residual_sum(node: Node) -> bool:
+    if ops.op_of(node) == "add" and len(node.args) == 2 and all(map(ops.is_float, node.args)):
+        return same_shape(*node.args)
+    return is_step(node, add_residual) or (is_step(node, norm) and "residual" in node.kwargs)
+
+
+def _reaches(start: Node, is_goal: Callable[[Node], bool]) -> bool:
+    """Whether the layer's result gets to such a node with no other layer or residual sum on the way."""
+    seen, pending = set(), list(start.users)
+    while pending:
+        if is_goal(node := pending.pop()):
+            return True
+        if node not in seen and not is_step(node, *LAYERS) and not _is_residual_sum(node):
+            seen.add(node)
+            pending += node.users
+    return False
+
+
+def _why_not(step: Node) -> str | None:
+    parameters = parameters_of(step)
+    first, *others = map(fake, parameters["weights"])
+    dtype: Any = step.kwargs["dtype"]
+    reason = why_not(first.device, dtype, int(first.shape[1]), tuple(map(int, parameters["widths"])))
+    if reason is None and any(weight.dtype != first.dtype for weight in others):
+        return "the layers on its input have weights of different dtypes"
+    return reason
+
+
+def set_apart(graph: LayerGraph) -> None:
+    """Marks layers that are not to share a step with the wide ones on their input, which would give them FP8."""
+    for step in graph.steps(linear) if graph.options.fp8 else ():
+        reason = None if is_worth_stacking(parameters_of(step)["widths"][0]) else _why_not(step)
+        if _reaches(step, lambda node: ops.op_of(node) in _CHOICES):
+            reason = "it is a router"
+        if reason is not None:
+            graph.declined[module_of(step)], step.meta["without_fp8"] = DECLINED + reason, True
+
+
+def takes_fp8(graph: LayerGraph, step: Node) -> bool:
+    if step.meta.get("without_fp8"):
+        return False
+    reason = _why_not(step)
+    if reason is None and graph.options.may_end_model and _reaches(step, lambda node: node.op == "output"):
+        reason = "it may be the model's output layer"
+    for path in step.meta.get("paths", [module_of(step)]):
+        if reason is not None:
+            graph.declined[path] = DECLINED + reason
+        elif KIND not in graph.fused[path]:
+            graph.fused[path].append(KIND)
+    return reason is None
