@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--fp8", action="store_true")
     parser.add_argument("--plot", nargs="+", type=Path, help="draw these saved curves, and train nothing")
     parser.add_argument("--text", type=Path, default=Path(torch.__file__).parent, help="a folder of Python files")
-    for name, default in {"seed": 0, "steps": 1000, "width": 1024, "layers": 8, "batch": 32, "length": 256}.items():
+    for name, default in {"seed": 0, "steps": 1000, "width": 1024, "layers": 8, "batch": 16, "length": 256}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if options.plot:

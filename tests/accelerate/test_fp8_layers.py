@@ -77,6 +77,7 @@ def sum_used_first(self, x):
     return early + self.c(self.a(normed).tanh())
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(
     ("forward", "steps"),
     [
@@ -104,7 +105,7 @@ def test_blocks_become_few_steps_and_are_as_accurate_as_the_tensorwise_recipe(fo
 
 
 def _full(*names):
-    return [pytest.param(name, marks=pytest.mark.full) for name in names]
+    return [pytest.param(name, marks=[pytest.mark.full, pytest.mark.host]) for name in names]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,7 @@ def test_architectures_are_as_accurate_as_the_tensorwise_recipe(name):
     assert_as_accurate([actual], [gradients(yardstick, inputs)], [gradients(model, inputs)], chance=1.5)
 
 
+@pytest.mark.host
 def test_the_report_says_what_stays_without_fp8_and_why(monkeypatch, quickly):
     monkeypatch.setattr(api, "BREAK_EVEN", 12)
 
@@ -148,6 +150,7 @@ def test_the_report_says_what_stays_without_fp8_and_why(monkeypatch, quickly):
     assert [name for name, reason in reasons.items() if reason not in skipped[name]] == []
 
 
+@pytest.mark.host
 def test_a_card_without_fp8_warns_once_and_runs_as_without_the_flag(quickly):
     api.warn_once.cache_clear()
     model, x = stack(gated), randn(5, 32)
@@ -247,6 +250,7 @@ def padded_text():
     return {name: x.to(DEVICE) for name, x in text().items()}
 
 
+@pytest.mark.full
 def test_frozen_layers_under_adapters_take_it(quickly):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
@@ -257,6 +261,7 @@ def test_frozen_layers_under_adapters_take_it(quickly):
     assert_as_accurate([actual], [gradients(yardstick, inputs)], [gradients(model, inputs)], chance=1.5)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("option", ["fuse_loss", "pack", "graphs"])
 @pytest.mark.filterwarnings("error:torchweld runs a layer")
 def test_it_composes_with(option, quickly, captures):
@@ -273,6 +278,7 @@ def test_it_composes_with(option, quickly, captures):
 
 @pytest.mark.kernels
 @pytest.mark.full
+@pytest.mark.host
 @on_ranks(2)
 def test_ddp_and_fsdp2(group):
     with pytest.MonkeyPatch.context() as patch:
@@ -289,6 +295,7 @@ def test_ddp_and_fsdp2(group):
         assert len(copies._HISTORIES) <= before
 
 
+@pytest.mark.host
 def test_torchs_encoder_layer_and_ours_take_it(quickly):
     sizes, x = (32, 2, 48, 0.0, "gelu"), randn(40, 2, 32)
     model = nn.Sequential(nn.TransformerEncoderLayer(*sizes, norm_first=True), torchweld.nn.TransformerLayer(*sizes))

@@ -143,3 +143,17 @@ def test_a_text_model_predicts_what_it_has_learned(recipe, lines, expected):
 def test_the_speed_includes_the_wait_for_data():
     track = Track(None, timed_units=100, timed_seconds=1.0, data_seconds=3.0)
     assert (track.units_per_second, track.units_per_step_second) == (25, 100)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("recipe", ["bert", "sparse-lm"])
+def test_fp8_takes_effect_or_says_why_not(monkeypatch, recipe):
+    start = recipe, "--steps", 2, "--batch", 2
+    output, plain = train(*start, "--fp8")
+    assert "runs without FP8, because it is too narrow to gain" in output
+    monkeypatch.setattr("torchweld._ops.dense.fp8.api.BREAK_EVEN", 0)
+    output, rounded = train(*start, "--fp8")
+    assert "multiply in FP8" in output
+    assert rounded != plain
+    assert rounded == pytest.approx(plain, rel=0.02)
+    assert_one_line_error(invoke("train", "sparse-lm", "--model", "lstm", "--fp8"), "--model transformer only")

@@ -68,7 +68,7 @@ def _context(attend: Any, heads: Iterable[Tensor]) -> Tensor:
 class _Fp8Block(_Block):
     def forward(self, hidden: Tensor, attend: Any) -> Tensor:
         norms: Any = self.norms
-        options = {"widths": [hidden.shape[2]] * 3, "one_product": True, "norm": layer_norm_of(norms[0])}
+        options: Any = {"widths": [hidden.shape[2]] * 3, "one_product": True, "norm": layer_norm_of(norms[0])}
         *heads, hidden = fp8_linear(self, hidden, self.split.weight, self.split.bias, returns_input=True, **options)
         context = _context(attend, (part.unflatten(2, (-1, _HEAD_SIZE)) for part in heads))
         if takes_fp8(context, self.merge.weight, quietly=True):

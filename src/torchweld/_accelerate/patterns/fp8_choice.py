@@ -21,11 +21,11 @@ _CHOICES = {"topk", "argmax", "sort"}
 def parameters_of(step: Node) -> dict[str, Any]:
     if step.target is project:
         return {name: step.kwargs[name] for name in ("weights", "biases", "widths")}
-    weight = step.kwargs["weight"]
+    weight: Any = step.kwargs["weight"]
     return {"weights": (weight,), "biases": (step.kwargs["bias"],), "widths": (int(fake(weight).shape[0]),)}
 
 
-def _is_residual_sum(node: Node) -> bool:
+def _is_residual_sum(node: Any) -> bool:
     if ops.op_of(node) == "add" and len(node.args) == 2 and all(map(ops.is_float, node.args)):
         return same_shape(*node.args)
     return is_step(node, add_residual) or (is_step(node, norm) and "residual" in node.kwargs)

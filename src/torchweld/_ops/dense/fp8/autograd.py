@@ -181,7 +181,7 @@ class _Backward:
         self.source, self.scales, self.statistics, self.norm_weight, self.norm_bias, self.norm_seed = saved[:6]
         self.hidden, self.hidden_scales, self.activation_seed, self.last_weight = saved[6:10]
         self.weights, self.weight_scales, self.shape = saved[10:], ctx.weight_scales, ctx.shape
-        self.dtypes = [
+        self.dtypes: list[Any] = [
             dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=True)
         ]
 
