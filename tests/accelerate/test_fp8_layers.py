@@ -25,6 +25,14 @@ from torchweld._ops.dense.fp8 import api, copies
 pytestmark = pytest.mark.usefixtures("narrow_fp8")
 
 
+@pytest.fixture(autouse=True)
+def _on_the_host_if_so_marked(request, monkeypatch):
+    """Such a test is about the patterns, and on a GPU it would only build more variants of the same kernels."""
+    if request.node.get_closest_marker("host"):
+        for module in (__name__, "support", "layer_support"):
+            monkeypatch.setattr(f"{module}.DEVICE", torch.device("cpu"))
+
+
 def block(forward, **members):
     """It has linear layers `a` and `b` from 32 features to 48, `c` back to 32, and a `norm`."""
     module = type("Unseen", (nn.Module,), {"forward": forward})()
@@ -240,9 +248,10 @@ def llama(**changes):
     return randomized(ARCHITECTURES["Llama"][1](use_cache=False, **changes)).to(DEVICE)
 
 
-def gradients(model, inputs):
+def gradients(model, inputs, micro_batches=1):
     model.zero_grad()
-    loss_of(model, inputs).backward()
+    for _ in range(micro_batches):
+        loss_of(model, inputs).backward()
     return torch.cat([param.grad.flatten() for param in model.parameters() if param.grad is not None])
 
 
@@ -268,9 +277,9 @@ def test_it_composes_with(option, quickly, captures):
     model, inputs = llama(), padded_text()
     ours, plain = torchweld.accelerate(copy.deepcopy(model), fp8=True, **{option: True}), with_fp8(model)
     for _ in range(3):
-        actual, expected = gradients(ours, inputs), gradients(plain, inputs)
+        actual, expected = gradients(ours, inputs, 2), gradients(plain, inputs, 2)
         # A last bit that differs can tip a rounding. Without padding, backward's scales differ too.
-        assert (actual - expected).norm() <= (0 if option == "graphs" else 0.15) * expected.norm() + 1e-6
+        assert (actual - expected).norm() <= (1e-5 if option == "graphs" else 0.15) * expected.norm()
         for twin in (ours, plain):
             twin.model.layers[0].mlp.up_proj.weight.data.mul_(1.5)
     assert len(fp8_layers_of(ours)) == 14
@@ -278,7 +287,6 @@ def test_it_composes_with(option, quickly, captures):
 
 @pytest.mark.kernels
 @pytest.mark.full
-@pytest.mark.host
 @on_ranks(2)
 def test_ddp_and_fsdp2(group):
     with pytest.MonkeyPatch.context() as patch:

@@ -145,7 +145,6 @@ def test_the_speed_includes_the_wait_for_data():
     assert (track.units_per_second, track.units_per_step_second) == (25, 100)
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("recipe", ["bert", "sparse-lm"])
 def test_fp8_takes_effect_or_says_why_not(monkeypatch, recipe):
     start = recipe, "--steps", 2, "--batch", 2

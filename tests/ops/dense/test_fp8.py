@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fp8_support import assert_as_accurate
-from support import DEVICE, HALF, assert_same, capture, no_sync, randn, saved_tensors
+from support import DEVICE, DTYPES, HALF, assert_same, capture, no_sync, randn, saved_tensors
 
 from torchweld._bench.tensorwise import tensorwise_linear
 from torchweld._core import random
@@ -140,7 +140,7 @@ def test_a_layer_is_as_accurate_as_the_tensorwise_recipe(backend, outlier, where
     )
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_block_is_as_accurate_as_the_tensorwise_recipe(backend, dtype):
     inputs, upstream = block_inputs(dtype=dtype), randn(75, 48)
     assert_as_accurate(
