@@ -259,13 +259,20 @@ def padded_text():
     return {name: x.to(DEVICE) for name, x in text().items()}
 
 
-@pytest.mark.full
-def test_frozen_layers_under_adapters_take_it(quickly):
+@pytest.mark.parametrize(
+    "on_kernels", [False, *(pytest.param(name, marks=pytest.mark.full) for name in ("frozen", "all"))]
+)
+def test_layers_under_adapters_take_it(request, on_kernels):
     peft = pytest.importorskip("peft")
+    if not on_kernels:
+        request.getfixturevalue("quickly")
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    model, inputs = peft.get_peft_model(llama(), config), padded_text()
+    model, inputs = peft.get_peft_model(llama(num_hidden_layers=1, attention_bias=True), config), padded_text()
+    if on_kernels == "all":
+        model.requires_grad_()
     actual = gradients(ours := with_fp8(model), inputs)
     assert fp8_layers_of(ours) == {name for name, _ in model.named_modules() if name.endswith("base_layer")}
+    assert len(kept(ours)) == 4 * (on_kernels == "frozen" or (not on_kernels and DEVICE.type == "cuda"))
     yardstick = with_tensorwise_recipe(model, fp8_layers_of(ours))
     assert_as_accurate([actual], [gradients(yardstick, inputs)], [gradients(model, inputs)], chance=1.5)
 

@@ -13,9 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchweld
-from torchweld._accelerate import unit
-from torchweld._accelerate.options import Options
-from torchweld._accelerate.selection import modules_to_convert
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
@@ -70,7 +67,7 @@ def test_a_llama_keeps_its_other_fusions(accelerate_first):
 def test_packed_and_replayed(fp8, captures):
     original = with_adapters(build("llama", num_hidden_layers=2, use_cache=False), task_type="CAUSAL_LM")
     models = (
-        torchweld.accelerate(copy.deepcopy(original), pack=True, graphs=True, **({"fp8": True} if fp8 else {})),
+        torchweld.accelerate(copy.deepcopy(original), pack=True, graphs=True, fp8=fp8),
         original,
     )
     for _ in range(4):
@@ -90,13 +87,10 @@ def test_other_families(family, targets):
     assert "LoRA" in kinds(models[0])
 
 
-@pytest.mark.parametrize(("autocast", "fp8"), [(False, False), (True, False), (True, True)])
-def test_gradients_of_fp32_adapters_on_a_narrow_base_are_as_accurate_as_pefts(autocast, fp8):
-    """These layers are too narrow to get FP8, but the option leaves their products to steps of their own."""
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_of_fp32_adapters_on_a_narrow_base_are_as_accurate_as_pefts(autocast):
     original = feed_forward(dtype=HALF)
-    model = copy.deepcopy(original)
-    for module, _ in modules_to_convert(model):
-        unit.convert(module, Options(fp8=fp8))
+    model = torchweld.accelerate(copy.deepcopy(original))
     assert {param.dtype for param in model.parameters() if param.requires_grad} == {torch.float32}
     x, upstream = torch.randn(2, 200, 8, device=DEVICE, dtype=HALF)
 

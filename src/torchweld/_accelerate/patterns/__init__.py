@@ -16,7 +16,6 @@ from torchweld._accelerate.patterns import (
     experts,
     feed_forward,
     fp8,
-    fp8_choice,
     linears,
     lora,
     norms,
@@ -61,7 +60,6 @@ PATTERNS: tuple[Pattern, ...] = (
     lora.gated_inputs,
     feed_forward.gated_layers,
     projections.joined_projections,
-    fp8_choice.set_apart,
     projections.sibling_projections,
     # What the steps hand to each other becomes cheaper.
     casts.narrow_results,

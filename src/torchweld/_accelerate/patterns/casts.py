@@ -88,7 +88,7 @@ def cast_weights_together(graph: LayerGraph) -> None:
     for step in graph.steps(*_LAYERS):
         parameters = [node for group in _parameters(step) for node in group if node]
         sources = {(fake(node).dtype, fake(node).device) for node in parameters}
-        if len(sources) == 1 and fake(parameters[0]).dtype != step.kwargs["dtype"]:
+        if not step.kwargs.get("fp8") and len(sources) == 1 and fake(parameters[0]).dtype != step.kwargs["dtype"]:
             if all(is_weight(node) and is_dense(fake(node)) for node in parameters):
                 batches[step.meta["region"], step.kwargs["dtype"], *sources].append(step)
     for (_, dtype, _), steps in batches.items():

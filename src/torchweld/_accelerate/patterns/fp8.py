@@ -14,6 +14,7 @@ from torchweld._accelerate.steps.attention import attention, multi_head_context
 from torchweld._accelerate.steps.elementwise import activate, gate
 from torchweld._accelerate.steps.fp8 import fp8_layers, weight_copies
 from torchweld._accelerate.steps.linear import gated_linear, project
+from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
 from torchweld._ops.dense.fp8.copies import Copies
 
@@ -24,7 +25,10 @@ def fp8_products(graph: LayerGraph) -> None:
     for step in graph.steps(multi_head_context):
         _separate_projection(graph, step)
     for step in [step for step in graph.steps(*LAYERS) if takes_fp8(graph, step)]:
-        _convert(graph, step)
+        if step.target is adapted_layers:
+            graph.update(step, fp8=True)
+        else:
+            _convert(graph, step)
     for absorb in (_absorb_earlier_layers, _absorb_norm):
         for step in graph.steps(fp8_layers):
             absorb(graph, step)
@@ -154,9 +158,10 @@ def _stack_of(weights: Sequence[Node]) -> tuple[tuple[Node, ...], bool] | None:
 
 def _keep_copies(graph: LayerGraph) -> None:
     uses: list[Any] = []
-    for step in graph.steps(fp8_layers):
+    for step in graph.steps(fp8_layers, adapted_layers):
         given: Any = step.kwargs
-        uses.append((step, "copies", _stack_of(given["weights"])))
+        if step.target is fp8_layers or given.get("fp8"):
+            uses.append((step, "copies", _stack_of(given["weights"])))
         if "last" in given:
             uses.append((step, "last_copies", _stack_of([given["last"]["weight"]])))
     if not (uses := [use for use in uses if use[2] is not None]):

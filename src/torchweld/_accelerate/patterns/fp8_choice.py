@@ -10,19 +10,20 @@ from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_
 from torchweld._accelerate.graph.shapes import fake, same_shape
 from torchweld._accelerate.steps.elementwise import add_residual
 from torchweld._accelerate.steps.linear import gated_linear, linear, project
+from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
 from torchweld._ops.dense.fp8.api import is_worth_stacking, why_not
 
-LAYERS = linear, project, gated_linear
+LAYERS = linear, project, gated_linear, adapted_layers
 KIND, DECLINED = "FP8", "it runs without FP8, because "
 _CHOICES = {"topk", "argmax", "sort"}
 
 
 def parameters_of(step: Node) -> dict[str, Any]:
-    if step.target is project:
-        return {name: step.kwargs[name] for name in ("weights", "biases", "widths")}
-    weight: Any = step.kwargs["weight"]
-    return {"weights": (weight,), "biases": (step.kwargs["bias"],), "widths": (int(fake(weight).shape[0]),)}
+    given: Any = step.kwargs
+    weights, biases = (given.get(many) or (given[one],) for one, many in (("weight", "weights"), ("bias", "biases")))
+    widths = given.get("widths") or tuple(int(fake(weight).shape[0]) for weight in weights)
+    return {"weights": weights, "biases": biases, "widths": widths}
 
 
 def _is_residual_sum(node: Any) -> bool:
@@ -53,14 +54,16 @@ def _why_not(step: Node) -> str | None:
     return reason
 
 
-def set_apart(graph: LayerGraph) -> None:
-    """Marks layers that are not to share a step with the wide ones on their input, which would give them FP8."""
-    for step in graph.steps(linear) if graph.options.fp8 else ():
-        reason = None if is_worth_stacking(parameters_of(step)["widths"][0]) else _why_not(step)
-        if _reaches(step, lambda node: ops.op_of(node) in _CHOICES):
-            reason = "it is a router"
-        if reason is not None:
-            graph.declined[module_of(step)], step.meta["without_fp8"] = DECLINED + reason, True
+def stands_apart(graph: LayerGraph, step: Node, result: Node) -> bool:
+    """Marks a layer that must not share a step with the wide ones on its input, since it would then get FP8 too."""
+    if not graph.options.fp8:
+        return False
+    reason = None if is_worth_stacking(parameters_of(step)["widths"][0]) else _why_not(step)
+    if _reaches(result, lambda node: ops.op_of(node) in _CHOICES):
+        reason = "it is a router"
+    if reason is not None:
+        graph.declined[module_of(step)], step.meta["without_fp8"] = DECLINED + reason, True
+    return reason is not None
 
 
 def takes_fp8(graph: LayerGraph, step: Node) -> bool:

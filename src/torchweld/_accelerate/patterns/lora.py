@@ -7,12 +7,13 @@ import torch
 from torch.fx import Node
 
 from torchweld._accelerate.graph import ops
-from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step
+from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
 from torchweld._accelerate.graph.shapes import fake, same_shape
 from torchweld._accelerate.patterns.feed_forward import is_dropout
+from torchweld._accelerate.patterns.fp8_choice import stands_apart
 from torchweld._accelerate.steps.elementwise import gate
 from torchweld._accelerate.steps.linear import linear
-from torchweld._accelerate.steps.lora import adapted_layers, adapted_results
+from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._ops.dense.lora.reference import HIGHEST_RANK, LARGEST_BUNDLE
 
 
@@ -141,13 +142,9 @@ def _replace(graph: LayerGraph, layers: list[_Layer]) -> None:
     first, bases = layers[0].result, [layer.base for layer in layers]
     parts = {name: bases[0].kwargs[name] for name in ("input", "dtype")}
     parts |= {"factors": tuple(factors), "bundles": tuple(described), "p": tuple(rates) if any(rates) else ()}
-    if graph.options.fp8:  # The bases stay steps of their own, for that pattern to take.
-        for base in bases:
-            first.prepend(base)
-        step = graph.step(first, adapted_results, results=tuple(bases), **parts)
-    else:
-        weights, biases = (tuple(base.kwargs[name] for base in bases) for name in ("weight", "bias"))
-        step = graph.step(first, adapted_layers, weights=weights, biases=biases, **parts)
+    weights, biases = (tuple(base.kwargs[name] for base in bases) for name in ("weight", "bias"))
+    step = graph.step(first, adapted_layers, weights=weights, biases=biases, **parts)
+    step.meta.update(paths=[module_of(base) for base in bases], without_fp8=bases[0].meta.get("without_fp8"))
     graph.note("LoRA", *(layer.result for layer in layers))
     results = [graph.result(step, index, fake(layer.result)) for index, layer in enumerate(layers)]
     for layer, result in zip(layers, results, strict=True):
@@ -160,8 +157,10 @@ def adapters(graph: LayerGraph) -> None:
     factors = {step for layer in layers for step in layer.steps()[1:]}
     families: dict[Any, list[_Layer]] = collections.defaultdict(list)
     for layer in sorted(layers, key=lambda layer: layer.result):
-        if layer.adapters or not (layer.base in factors or graph.options.fp8):
-            families[layer.base.kwargs["input"], layer.base.kwargs["dtype"], layer.base.meta["region"]].append(layer)
+        if layer.adapters or layer.base not in factors:
+            base = layer.base
+            kind = base.kwargs["dtype"], base.meta["region"], stands_apart(graph, base, layer.result)
+            families[base.kwargs["input"], kind].append(layer)
     for waiting in families.values():
         while any(layer.adapters for layer in waiting):
             ready = [layer for layer in waiting if _hoist_parameters(graph, layer, waiting[0].result)]

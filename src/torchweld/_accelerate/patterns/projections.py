@@ -9,6 +9,7 @@ from torch.fx import Node
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, module_of
 from torchweld._accelerate.graph.shapes import fake, hint, inverse, is_contiguous, memory_order, static
+from torchweld._accelerate.patterns.fp8_choice import stands_apart
 from torchweld._accelerate.steps.linear import linear, project
 
 
@@ -104,7 +105,7 @@ def sibling_projections(graph: LayerGraph) -> None:
     families: dict[Any, list[Node]] = collections.defaultdict(list)
     for step in graph.steps(linear):
         if not step.kwargs.get("relu"):
-            kind = step.kwargs["dtype"], step.meta["region"], step.meta.get("without_fp8")
+            kind = step.kwargs["dtype"], step.meta["region"], stands_apart(graph, step, step)
             families[step.kwargs["input"], kind].append(step)
     for first, *others in families.values():
         ready = [layer for layer in others if all(graph.hoist(used, first) for used in layer.all_input_nodes)]

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._accelerate.steps.fp8 import as_copies
 from torchweld._accelerate.steps.marks import token_wise
-from torchweld._ops.dense.lora.api import adapted, add_adapters
+from torchweld._ops.dense.lora.api import adapted
 from torchweld._ops.dense.lora.reference import Bundle, Plan
 
 _Bundles = Sequence[tuple[Sequence[int], Sequence[float], torch.dtype]]
@@ -30,6 +31,8 @@ def adapted_layers(
     activation: str | None = None,
     passthrough: bool = False,
     operands: Any = None,
+    fp8: bool = False,
+    copies: Any = None,
 ) -> Sequence[Tensor]:
     """`project` with adapters. With an activation, a single layer takes `gate(input, up)`, which is not kept.
 
@@ -38,18 +41,5 @@ def adapted_layers(
         bundles: Each one's layers, scales and dtype. See `Bundle`.
         p: Each bundle's dropout. It is empty if none has any.
     """
-    plan = Plan(dtype, _described(bundles, p), activation, operands, passthrough)
+    plan = Plan(dtype, _described(bundles, p), activation, operands, passthrough, fp8, as_copies(copies))
     return adapted(input, up, plan, (*weights, *biases, *factors))
-
-
-@token_wise("input", "results")
-def adapted_results(
-    input: Tensor,
-    results: Sequence[Tensor],
-    dtype: torch.dtype,
-    factors: Sequence[Tensor],
-    bundles: _Bundles,
-    p: Sequence[float],
-) -> Sequence[Tensor]:
-    """The adapters alone, added to the results of layers that have steps of their own."""
-    return add_adapters(input, Plan(dtype, _described(bundles, p)), results, factors)

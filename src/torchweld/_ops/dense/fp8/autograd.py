@@ -76,14 +76,14 @@ def weights_by_columns(ops: Any, weights: Sequence[Tensor], scales: Tensor, copi
     return Scaled(ops.fp8_columns(weights, scale), scale)
 
 
-def _joined_bias(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor | None:
+def joined_bias(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor | None:
     if len(biases) == 1 or all(bias is None for bias in biases):
         return biases[0]
     layers = zip(weights, biases, strict=True)
     return torch.cat([weight.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in layers])
 
 
-def _products(input: Scaled, weights: Scaled, bias: Tensor | None, form: Form) -> Sequence[Tensor]:
+def products(input: Scaled, weights: Scaled, bias: Tensor | None, form: Form) -> Sequence[Tensor]:
     if form.one_product or len(form.widths) == 1:
         whole = scaled_product(*input, *weights, form.dtype, bias)
         return whole.split_with_sizes(form.widths, 1) if len(form.widths) > 1 else [whole]
@@ -98,7 +98,14 @@ def _weight_gradient(grad: Scaled, input: Scaled, weight: Tensor, alone: bool) -
     return scaled_product(*grad, *input, weight.dtype)
 
 
-def _for_each_layer(whole: Tensor | None, weights: Sequence[Tensor], dtypes: Sequence[Any]) -> list[Tensor | None]:
+def with_zeros(grads: Sequence[Any], widths: Sequence[int]) -> list[Tensor]:
+    """The results' gradients as matrices, with zeros for results that were not used."""
+    like = next(grad for grad in grads if grad is not None)
+    parts = zip(grads, widths, strict=True)
+    return [as_matrix(like.new_zeros(*like.shape[:-1], width) if grad is None else grad) for grad, width in parts]
+
+
+def for_each_layer(whole: Tensor | None, weights: Sequence[Tensor], dtypes: Sequence[Any]) -> list[Tensor | None]:
     if whole is None:
         return [None] * len(weights)
     parts = whole.split_with_sizes([weight.shape[0] for weight in weights]) if len(weights) > 1 else [whole]
@@ -139,9 +146,9 @@ class Layers(Function):
                 unit_offset=norm.unit_offset,
             )  # fmt: skip
             source = source if total is None else total
-        bias = _joined_bias(weights, params[count:])
+        bias = joined_bias(weights, params[count:])
         if activation is None:
-            results = _products(Scaled(values, scales), matrix, bias, form)
+            results = products(Scaled(values, scales), matrix, bias, form)
         else:
             hidden = scaled_product(values, scales, *matrix, form.dtype, bias)
             last, last_scales = weights_by_rows(ops, [last_weight], form.copies[1])
@@ -200,10 +207,7 @@ class _Backward:
             any(dtype is not None for dtype in some) for some in (self.dtypes[:5], dtypes[:count], dtypes[count:])
         ]
         if form.activation is None:
-            parts = [
-                as_matrix(like.new_zeros(*like.shape[:-1], width) if grad is None else grad)
-                for grad, width in zip(grads, form.widths, strict=True)
-            ]
+            parts = with_zeros(grads, form.widths)
             (by_rows, by_columns, scale, sums), last = self.ops.fp8_gradient(parts, *wanted), [None, None]
         else:
             (by_rows, by_columns, scale, sums), last = self._through_activation(as_matrix(like), wanted)
@@ -215,8 +219,8 @@ class _Backward:
             grad = scaled_product(by_rows, scale[0], *matrix, self.dtypes[0] if form.norm is None else form.dtype)
         return (
             *self._input_gradients(grad, passed), *last, None, None, None,
-            *_for_each_layer(grad_weights, self.weights, dtypes[:count]),
-            *_for_each_layer(sums, self.weights, dtypes[count:]),
+            *for_each_layer(grad_weights, self.weights, dtypes[:count]),
+            *for_each_layer(sums, self.weights, dtypes[count:]),
         )  # fmt: skip
 
     def _through_activation(self, grad_out: Tensor, wanted: list[bool]) -> tuple[Any, list[Any]]:

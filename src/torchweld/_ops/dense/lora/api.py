@@ -9,7 +9,7 @@ from torchweld._core.backend import use_dot_kernels
 from torchweld._core.checks import check_float, check_operand
 from torchweld._core.random import draw_seed
 from torchweld._ops.dense.lora import reference
-from torchweld._ops.dense.lora.autograd import Adapted, AddAdapters
+from torchweld._ops.dense.lora.autograd import Adapted
 from torchweld._ops.dense.lora.reference import Plan, sort_out
 
 
@@ -25,12 +25,6 @@ def adapted(input: Tensor, up: Tensor | None, plan: Plan, params: Sequence[Any])
     """
     run: Any = Adapted.apply if use_dot_kernels(input, "LoRA") else reference.adapted
     return run(input, up, plan, _seeds(input, plan), *params)
-
-
-def add_adapters(input: Tensor, plan: Plan, results: Sequence[Tensor], factors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The same, given the layers' results. It may overwrite them."""
-    run: Any = AddAdapters.apply if use_dot_kernels(input, "LoRA") else reference.add_adapters
-    return run(input, plan, _seeds(input, plan), *results, *factors)
 
 
 def check_adapted(input: Tensor, up: Tensor | None, plan: Plan, params: Sequence[Any]) -> None:

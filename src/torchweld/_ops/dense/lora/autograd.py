@@ -10,6 +10,7 @@ from torchweld._core.library import Function, allocate_like, dtype_of, operator,
 from torchweld._core.precision import cast
 from torchweld._core.products import as_matrix, linear_product
 from torchweld._core.versions import under_dispatch_mode
+from torchweld._ops.dense.fp8.stack import stack_backward, stack_forward
 from torchweld._ops.dense.gated.autograd import gated_forward
 from torchweld._ops.dense.linear.projections import LayerGradients
 from torchweld._ops.dense.lora.reference import Plan, by_bundle, padded_rank, sort_out
@@ -119,10 +120,13 @@ class Adapted(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, up: Any, plan: Plan, seeds: Sequence[Any], *params: Any) -> tuple[Tensor, ...]:
         weights, biases, factors = sort_out(plan, params)
-        matrices, shifts = _layers(plan, weights, biases)
         source, linear = cast(input, plan.dtype), cast(up, plan.dtype)
         rows = source if plan.activation is None else gated_forward(source, linear, None, plan.activation, 0.0)
-        products = [linear_product(rows, *layer) for layer in zip(matrices, shifts, strict=True)]
+        if plan.fp8:
+            matrices, (products, ctx.scales) = weights, stack_forward(rows, weights, biases, plan.dtype, plan.copies)
+        else:
+            matrices, shifts = _layers(plan, weights, biases)
+            products = [linear_product(rows, *layer) for layer in zip(matrices, shifts, strict=True)]
         results, hidden = _add_adapters(products, rows, plan, seeds, factors)
         ctx.set_materialize_grads(False)
         ctx.plan = plan if plan.operands is None else plan._replace(operands=None)
@@ -144,29 +148,14 @@ class Adapted(Function):
         if plan.activation is not None and any(needs[4 : 4 + count]):
             rows = gated_forward(input, up, None, plan.activation, 0.0)
         passed = as_matrix(grads[-1].contiguous()) if needs[0] and plan.passthrough and grads[-1] is not None else None
-        layers = LayerGradients(rows, total_dtype if needs[0] or needs[1] else None, passed)
+        wanted = total_dtype if needs[0] or needs[1] else None
         dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, needs[4 : 4 + 2 * count], strict=True)]
-        pairs = [layers.add(grads[index], saved[index], *dtypes[index::count]) for index in range(count)]
-        grad_input, grad_up, factors = _adapter_gradients(ctx, grads, layers.total, input, up, saved[count:])
-        return grad_input, grad_up, None, None, *[pair[0] for pair in pairs], *[pair[1] for pair in pairs], *factors
-
-
-class AddAdapters(Function):
-    """For layers that something else multiplies. `tensors` are their results, which are used up, then the factors."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, plan: Plan, seeds: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-        count, rows = len(tensors) - plan.factors, cast(input, plan.dtype)
-        results, hidden = _add_adapters(tensors[:count], rows, plan, seeds, by_bundle(plan, tensors[count:]))
-        ctx.set_materialize_grads(False)
-        ctx.plan, ctx.shape = plan, input.shape
-        ctx.save_for_backward(rows, *seeds, *hidden, *tensors[count:])
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("LoRA")
-        input, *saved = ctx.saved_tensors
-        total = input.new_zeros(input.shape) if ctx.needs_input_grad[0] else None
-        grad_input, _, factors = _adapter_gradients(ctx, grads, total, input, None, saved)
-        return grad_input, None, None, *grads, *factors
+        if plan.fp8:
+            total, params = stack_backward(grads[:count], rows, saved[:count], ctx.scales, plan.copies, wanted, dtypes)
+            total = total if total is None or passed is None else total.add_(passed)
+        else:
+            layers = LayerGradients(rows, wanted, passed)
+            pairs = [layers.add(grads[index], saved[index], *dtypes[index::count]) for index in range(count)]
+            total, params = layers.total, [pair[side] for side in (0, 1) for pair in pairs]
+        grad_input, grad_up, factors = _adapter_gradients(ctx, grads, total, input, up, saved[count:])
+        return grad_input, grad_up, None, None, *params, *factors

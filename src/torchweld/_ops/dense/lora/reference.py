@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchweld._core.precision import cast
 from torchweld._core.random import drop
+from torchweld._ops.dense.fp8 import api as fp8
 from torchweld._ops.dense.gated.reference import gated
 
 # The kernels hold a whole rank in one tile. One of them is unrolled over a bundle's adapters.
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
         activation: If there is one, there is a single layer, which takes `activation(input) * up`.
         operands: As in `Projections`.
         passthrough: As in `Projections`.
+        fp8: The layers multiply in FP8, with these kept `copies` of their weights, if any. The adapters never do.
     """
 
     dtype: torch.dtype
@@ -49,6 +51,8 @@ class Plan(NamedTuple):
     activation: str | None = None
     operands: Any = None
     passthrough: bool = False
+    fp8: bool = False
+    copies: Any = None
 
     @property
     def factors(self) -> int:
@@ -90,6 +94,9 @@ def adapted(input: Tensor, up: Tensor | None, plan: Plan, seeds: Sequence[Any], 
         rows = cast(input, plan.dtype)
         if plan.activation is not None:
             rows = gated(rows, cast(up, plan.dtype), None, plan.activation, 0.0)
-        layers = zip(weights, biases, strict=True)
-        results = [F.linear(rows, cast(weight, plan.dtype), cast(bias, plan.dtype)) for weight, bias in layers]
+        if plan.fp8:
+            results = list(fp8.layers(rows, weights, biases, plan.dtype))
+        else:
+            layers = zip(weights, biases, strict=True)
+            results = [F.linear(rows, cast(weight, plan.dtype), cast(bias, plan.dtype)) for weight, bias in layers]
     return *add_adapters(rows, plan, seeds, *results, *params[-plan.factors :]), *[input] * plan.passthrough
