@@ -42,7 +42,7 @@ class TransformerLayer(torch.nn.TransformerEncoderLayer):
         activation_dropout: Dropout after the activation; `dropout` by default. BERT and GPT have none.
         recompute_norm: Rebuild the norms' inputs from their outputs in backward. See `layer_norm`'s `memory_efficient`.
         recompute_activation: Compute the activation again in backward instead of keeping it.
-        fp8: Multiply in FP8, as `accelerate` does. The attention's output projection does so from a `d_model` of 1024
+        fp8: Multiply in FP8, as `accelerate` does. The attention's output projection does so from a `d_model` of 1152
             on. A layer that is too narrow to gain at all warns once.
     """
 

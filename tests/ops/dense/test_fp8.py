@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from fp8_support import assert_as_accurate
 from support import DEVICE, DTYPES, HALF, assert_same, capture, no_sync, randn, saved_tensors
+from torch.utils._pytree import tree_leaves
 
 from torchweld._bench.tensorwise import tensorwise_linear
 from torchweld._core import random
@@ -46,7 +47,10 @@ def test_casts_round_as_torch_does():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("rows", "width"), [(37, 48), pytest.param(131, 1040, marks=pytest.mark.full), pytest.param(300, 14336, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(37, 48), pytest.param(131, 1040, marks=pytest.mark.full), pytest.param(300, 14336, marks=pytest.mark.gpu)],
+)
 def test_kernels_agree_with_the_reference(rows, width, poison):
     x, hidden, seed = randn(rows, width, dtype=HALF), randn(rows, 2 * width, dtype=HALF), random.draw_seed(DEVICE)
     stack, vectors = [randn(16, width, dtype=HALF), x], randn(3, width, dtype=HALF)
@@ -217,6 +221,12 @@ def test_backward_keeps_neither_the_norm_nor_the_activation(backend):
     with saved_tensors() as saved:
         fused_block(*inputs)
     assert sorted(x.shape[1] for x in saved if x.dim() == 2 and len(x) == 100) == [2, 48, 2 * 96]
+
+
+def test_backward_gets_every_tensor_through_autograd(backend):
+    """With `graphs=True`, the memory of any other is given to the next layer."""
+    node = fused_block(*block_inputs(3))[0].grad_fn
+    assert [name for name, value in vars(node).items() if any(map(torch.is_tensor, tree_leaves(value)))] == []
 
 
 def _fused_step(weight):

@@ -18,8 +18,9 @@ from torchweld._ops.dense.fp8.copies import Copies
 from torchweld._ops.dense.fp8.formats import ALIGNMENT, WIDEST
 
 # For each token, the products save time in proportion to `inputs * outputs` and the casts cost in proportion to
-# `inputs + outputs`. This is the ratio at which they break even, which a square layer reaches at width 1024.
-BREAK_EVEN = 512
+# `inputs + outputs`. On an H100, a lone square layer loses at width 1024 (a ratio of 512) and gains at 2048. Layers
+# that absorb a norm or an activation have fewer casts to pay for.
+BREAK_EVEN = 576
 
 
 class Norm(NamedTuple):
@@ -68,7 +69,7 @@ def why_not(device: torch.device, dtype: torch.dtype, inputs: int, outputs: tupl
 
 def is_worth_stacking(outputs: int) -> bool:
     """Whether a layer should join others on its input in FP8, as a key's or a value's does."""
-    return 4 * outputs >= BREAK_EVEN and outputs % ALIGNMENT == 0
+    return 5 * outputs >= BREAK_EVEN and outputs % ALIGNMENT == 0
 
 
 def layers(

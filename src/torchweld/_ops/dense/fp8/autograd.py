@@ -66,7 +66,7 @@ def weights_by_rows(ops: Any, weights: Sequence[Tensor], copies: Copies | None) 
     if copies is None:
         return Scaled(*ops.fp8_rows(weights))
     operators.fp8_refresh(weights, *copies)
-    return Scaled(copies.by_rows, copies.scales)
+    return Scaled(copies.by_rows, copies.scales.clone())  # Backward saves these, and the next refresh may write them.
 
 
 def weights_by_columns(ops: Any, weights: Sequence[Tensor], scales: Tensor, copies: Copies | None) -> Scaled:
@@ -159,10 +159,9 @@ class Layers(Function):
         ctx.form, ctx.shape = form, input.shape
         ctx.dtypes = [dtype_of(one) for one in (input, input_bias, residual, norm_weight, norm_bias, last_weight)]
         ctx.dtypes += [dtype_of(last_bias), None, None, None, *map(dtype_of, params)]
-        ctx.weight_scales = matrix.scale, last_scales  # Not saved: kept ones get a new version with each forward.
         ctx.save_for_backward(
             source if learns or norm is not None else None, scales, statistics, norm_weight, norm_bias, norm_seed,
-            hidden, hidden_scales, activation_seed, last_weight, *weights,
+            hidden, hidden_scales, activation_seed, last_weight, matrix.scale, last_scales, *weights,
         )  # fmt: skip
         # A view made in here could not be modified in place afterwards, so each result is detached from its base.
         results = [result.view(*input.shape[:-1], result.shape[1]).detach() for result in results]
@@ -187,7 +186,7 @@ class _Backward:
         saved = ctx.saved_tensors
         self.source, self.scales, self.statistics, self.norm_weight, self.norm_bias, self.norm_seed = saved[:6]
         self.hidden, self.hidden_scales, self.activation_seed, self.last_weight = saved[6:10]
-        self.weights, self.weight_scales, self.shape = saved[10:], ctx.weight_scales, ctx.shape
+        self.weights, self.weight_scales, self.shape = saved[12:], saved[10:12], ctx.shape
         self.dtypes: list[Any] = [
             dtype if needed else None for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad, strict=True)
         ]

@@ -122,8 +122,9 @@ class Adapted(Function):
         weights, biases, factors = sort_out(plan, params)
         source, linear = cast(input, plan.dtype), cast(up, plan.dtype)
         rows = source if plan.activation is None else gated_forward(source, linear, None, plan.activation, 0.0)
+        scales: Sequence[Tensor | None] = None, None
         if plan.fp8:
-            matrices, (products, ctx.scales) = weights, stack_forward(rows, weights, biases, plan.dtype, plan.copies)
+            matrices, (products, scales) = weights, stack_forward(rows, weights, biases, plan.dtype, plan.copies)
         else:
             matrices, shifts = _layers(plan, weights, biases)
             products = [linear_product(rows, *layer) for layer in zip(matrices, shifts, strict=True)]
@@ -134,7 +135,8 @@ class Adapted(Function):
         ctx.dtypes = [dtype_of(param) for param in (*weights, *biases)]
         needs = ctx.needs_input_grad[4:]
         keeps = plan.activation is not None or any(needs[: len(weights)]) or any(needs[len(ctx.dtypes) :])
-        ctx.save_for_backward(source if keeps else None, linear, *matrices, *seeds, *hidden, *params[len(ctx.dtypes) :])
+        inputs = source if keeps else None, linear, *scales
+        ctx.save_for_backward(*inputs, *matrices, *seeds, *hidden, *params[len(ctx.dtypes) :])
         return (*results, input.view_as(input)) if plan.passthrough else tuple(results)
 
     @staticmethod
@@ -143,7 +145,7 @@ class Adapted(Function):
         plan, needs, count = ctx.plan, ctx.needs_input_grad, len(ctx.dtypes) // 2
         if all(grad is None for grad in grads[:count]):
             return grads[-1], *[None] * (len(needs) - 1)
-        input, up, *saved = ctx.saved_tensors
+        input, up, row_scales, weight_scales, *saved = ctx.saved_tensors
         rows, total_dtype = input, ctx.input_dtype if plan.activation is None else plan.dtype
         if plan.activation is not None and any(needs[4 : 4 + count]):
             rows = gated_forward(input, up, None, plan.activation, 0.0)
@@ -151,7 +153,8 @@ class Adapted(Function):
         wanted = total_dtype if needs[0] or needs[1] else None
         dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, needs[4 : 4 + 2 * count], strict=True)]
         if plan.fp8:
-            total, params = stack_backward(grads[:count], rows, saved[:count], ctx.scales, plan.copies, wanted, dtypes)
+            scales = row_scales, weight_scales
+            total, params = stack_backward(grads[:count], rows, saved[:count], scales, plan.copies, wanted, dtypes)
             total = total if total is None or passed is None else total.add_(passed)
         else:
             layers = LayerGradients(rows, wanted, passed)
