@@ -10,7 +10,7 @@ from torchweld._bench.cases import CASES
 from torchweld._core.case import Case, Maker
 from torchweld._ops.attention.varlen.batched import attend_if_faster
 from torchweld._ops.blocksparse.attention.cases import attention_case
-from torchweld._ops.blocksparse.pruning.autograd import kept_sums
+from torchweld._ops.blocksparse.pruning.autograd import kept_sums, transposed
 from torchweld._ops.blocksparse.rows.api import copy_closed_
 from torchweld._ops.dense.fp8 import api as fp8
 from torchweld._ops.dense.fp8.autograd import ActivationForm, NormForm
@@ -54,6 +54,7 @@ def run_pruning(device, dtype):
     pruner.attach(optimizer)
     layer.weight.grad = torch.ones_like(layer.weight)
     optimizer.step()
+    transposed(torch.ones(16, 8, device=device, dtype=dtype), 5)
     kept_sums(torch.ones(8, 16, device=device), torch.zeros(1, 4, dtype=torch.int32, device=device))
 
 
@@ -63,6 +64,9 @@ def run_tables(device, dtype):
         build(tables.parameters(), precision="stochastic", in_backward=True)
         tables(torch.zeros(10, 2, dtype=torch.int64, device=device)).sum().backward()
     tables(torch.zeros(1, 2, 16, dtype=torch.int64, device=device))
+    mixed = nn.EmbeddingTables([4, 9], [16, 64], device=device, dtype=dtype)
+    optim.RowwiseAdagrad(mixed.parameters(), weight_decay=0.1, in_backward=True)
+    mixed(torch.zeros(4, dtype=torch.int64, device=device), torch.arange(5, device=device)).sum().backward()
 
 
 def run_rank_stages(device, dtype):

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchweld._core.checks import check_choice
-from torchweld._core.sharding import gathered, sharded_like
+from torchweld._core.sharding import gathered, is_sharded, sharded_like
 from torchweld._engine.masking import Masks, attach_masks, zero_masked_
+from torchweld.sparsity import _linear
 from torchweld.sparsity._masks import PATTERNS, Select, chosen_weights, mask_2_4
 
 
@@ -147,3 +148,59 @@ class Pruner:
                 "\n".join(["export leaves out some weights, which stay dense tensors:", *refused]), stacklevel=3
             )
         return exported
+
+    @torch.no_grad()
+    def compress(self, *, tokens: int = 8192, only_if_faster: bool = False) -> dict[str, float]:
+        """Puts the exported weights into the model, in place. It can then infer, and no longer train.
+
+        Each shape of layer is timed, to choose among cuSPARSELt's algorithms. A warning names the layers that stay
+        dense, and those that became slower.
+
+        Args:
+            tokens: The rows that a layer's input usually has: the batch times the length. Any other count works too.
+            only_if_faster: Leave a layer dense if it would be slower at that count.
+
+        Returns:
+            For each compressed weight's name, the dense layer's time over the sparse one's.
+        """
+        if tokens < 1:
+            raise ValueError(f"tokens must be at least 1, got {tokens}")
+        if any(map(is_sharded, self._weights().values())):
+            raise ValueError("compress needs whole weights: load the pruned state into a model that is not sharded")
+        exported, masks = self.export(), self.masks
+        layers: dict[str, Any] = {name: self._model.get_submodule(name.rpartition(".")[0]) for name in exported}
+        unsuited = [name for name, layer in layers.items() if type(layer) is not nn.Linear or self._is_in_ours(name)]
+        ways, gains = dict[Any, Any](), dict[str, float]()
+        for name, layer in layers.items():
+            if name not in unsuited:
+                if (kind := _kind(layer)) not in ways:
+                    ways[kind] = _linear.fastest_way(layer, exported[name], tokens)
+                gains[name] = ways[kind][1] / ways[kind][0].seconds
+        slower = [name for name, gain in gains.items() if gain < 1]
+        gains = {name: gain for name, gain in gains.items() if gain >= 1 or not only_if_faster}
+        self.names = tuple(name for name in self.names if name not in gains)
+        self._masks.replace({weight: masks[name] for name, weight in self._weights().items()})
+        self._pruned = {name: values for name, values in self._pruned.items() if name not in gains}
+        for name in gains:
+            _linear.install(layers[name], exported[name], ways[_kind(layers[name])][0])
+        _linear.leave_fast_paths(self._model)
+        _warn_of(unsuited, "stay dense, since their layers do not multiply as a plain torch.nn.Linear does")
+        outcome = "stay dense, since they would be" if only_if_faster else "are compressed, but"
+        _warn_of(slower, f"{outcome} slower at {tokens} tokens")
+        return gains
+
+    def _is_in_ours(self, name: str) -> bool:
+        """Our layers hand their children's weights to kernels."""
+        parts = name.split(".")[:-1]
+        holders = (self._model.get_submodule(".".join(parts[:end])) for end in range(len(parts)))
+        return any(base.__module__.startswith("torchweld.") for holder in holders for base in type(holder).__mro__)
+
+
+def _kind(layer: nn.Linear) -> tuple[Any, ...]:
+    return layer.weight.shape, layer.weight.dtype, layer.weight.device, layer.bias is None
+
+
+def _warn_of(names: list[str], fate: str) -> None:
+    if names:
+        listed = ", ".join(names[:4]) + ", …" * (len(names) > 4)
+        warnings.warn(f"{len(names)} weights {fate}: {listed}", stacklevel=4)

@@ -12,3 +12,8 @@ def best_patterns(blocks: Tensor) -> Tensor:
 
 def kept_sums(columns: Tensor, quads: Tensor) -> Tensor:
     return (autograd if use_kernels(columns) else reference).kept_sums(columns, quads)
+
+
+def transposed(matrix: Tensor, columns: int) -> Tensor:
+    """The first columns of a contiguous matrix, as contiguous rows."""
+    return autograd.transposed(matrix, columns) if use_kernels(matrix) else matrix[:, :columns].t().contiguous()

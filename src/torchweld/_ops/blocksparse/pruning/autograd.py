@@ -1,4 +1,4 @@
-"""The operators of pruning. Neither has a gradient."""
+"""The operators of pruning. None has a gradient."""
 
 import torch
 from torch import Tensor
@@ -14,3 +14,8 @@ def best_patterns(blocks: Tensor) -> Tensor:
 @operator()
 def kept_sums(columns: Tensor, quads: Tensor) -> Tensor:
     return columns.new_empty(quads.shape[0])
+
+
+@operator()
+def transposed(matrix: Tensor, columns: int) -> Tensor:
+    return matrix.new_empty(columns, matrix.shape[0])

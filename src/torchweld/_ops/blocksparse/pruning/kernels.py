@@ -1,4 +1,4 @@
-"""The kernels that choose 2:4 masks and score orders of channels."""
+"""The kernels that choose 2:4 masks, score orders of channels, and transpose a sparse product's result."""
 
 import torch
 import triton.language as tl
@@ -73,3 +73,22 @@ def kept_sums(sums: Tensor, columns: Tensor, quads: Tensor) -> None:
     pruning_forward_score_kernel(
         cdiv(len(quads), 64), *tensors, columns.shape[1], len(quads), QUADS=64, BLOCK=32, num_warps=8
     )
+
+
+@Kernel
+def sparse_linear_forward_transpose_kernel(
+    matrix: tl.tensor, out: tl.tensor, eighths: tl.int64, columns: tl.int64, ROWS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Turns a tile in shared memory, so that both its read and its write are wide. Torch's copy has only one so."""
+    tiles: tl.constexpr = (ROWS + TILE - 1) // TILE
+    row = (tl.program_id(0) % tiles).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    column = (tl.program_id(0) // tiles).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    values = tl.load(matrix + row * (8 * eighths) + column, mask=(row < ROWS) & (column < 8 * eighths))
+    tl.store(out + column * ROWS + row, values, mask=(row < ROWS) & (column < columns))
+
+
+def transposed(out: Tensor, matrix: Tensor, columns: int) -> None:
+    """The matrix's rows are a multiple of 8 long."""
+    (rows, stride), tile = matrix.shape, 64
+    programs = cdiv(rows, tile) * cdiv(columns, tile)
+    sparse_linear_forward_transpose_kernel(programs, matrix, out, stride // 8, columns, ROWS=rows, TILE=tile)
