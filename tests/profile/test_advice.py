@@ -124,6 +124,13 @@ def test_graphs_are_named_only_if_the_layers_launches_hold_the_gpu_back():
     assert not options_for(8, in_layers, unrecorded=42)
 
 
+def test_fp8_is_named_only_for_wide_layers_on_a_card_that_has_it():
+    products = {"Net.0.1": Tally(1, 100, 0, [(100, 1, {torch.bfloat16: 1})])}
+    assert "took 100% of the time. torchweld.accelerate(model, fp8=True)" in options_for(4096, products)
+    assert not options_for(4096, products, capability=80)
+    assert not options_for(64, products)
+
+
 def test_a_finished_profile_keeps_no_model():
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).to(DEVICE)
     profile, weight = profiled(model, torch.ones(4, 8, device=DEVICE)), weakref.ref(model[0].weight)

@@ -130,7 +130,7 @@ class Adviser:
         least = _WIDE * _time(tallies.values())
         if device is None or self._is_host_bound or _time([tallies[key] for key in tallies if is_product(key)]) < least:
             return None
-        if card_of(torch.device("cuda", device)).capability < 89:
+        if not card_of(torch.device("cuda", device)).has_fp8:
             return None
         layers = [layer for layer in self._prospects.layers(True, fp8=True) if not (layer.has and layer.has.fp8)]
         layers = [layer for layer in layers if any("FP8" in kinds for kinds in layer.program.fused.values())]
