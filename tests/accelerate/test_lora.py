@@ -92,16 +92,19 @@ def test_gradients_of_fp32_adapters_on_a_narrow_base_are_as_accurate_as_pefts(au
     original = feed_forward(dtype=HALF)
     model = torchweld.accelerate(copy.deepcopy(original))
     assert {param.dtype for param in model.parameters() if param.requires_grad} == {torch.float32}
-    x, upstream = torch.randn(2, 200, 8, device=DEVICE, dtype=HALF)
+    # With so few weights, either may be well ahead by chance on one batch. The interpreter is too slow for many.
+    batches = torch.randn(64 if DEVICE.type == "cuda" else 3, 2, 100, 8, device=DEVICE, dtype=HALF)
 
-    def gradients(model, x, autocast=False):
-        with torch.autocast(DEVICE.type, HALF, autocast):
-            out = model(x)
-        grads = torch.autograd.grad(out, [param for param in model.parameters() if param.requires_grad], upstream)
+    def gradients(model, dtype, autocast=False):
+        grads, trained = [], [param for param in model.parameters() if param.requires_grad]
+        for x, upstream in batches.to(dtype):
+            with torch.autocast(DEVICE.type, HALF, autocast):
+                out = model(x)
+            grads += torch.autograd.grad(out, trained, upstream)
         return torch.cat([grad.flatten() for grad in grads])
 
-    exact = gradients(copy.deepcopy(original).float(), x.float())
-    errors = [torch.dist(gradients(one, x, autocast), exact) for one in (model, original)]
+    exact = gradients(copy.deepcopy(original).float(), torch.float32)
+    errors = [torch.dist(gradients(one, HALF, autocast), exact) for one in (model, original)]
     assert errors[0] <= errors[1] * 1.1
     assert "LoRA" in kinds(model)
     assert not left(model)
