@@ -8,6 +8,7 @@ nav:
   - Start: index.md
   - Accelerate: accelerate.md
   - Fine-tuning: fine-tuning.md
+  - LoRA: lora.md
   - The fused loss: fused-loss.md
   - Training in FP8: fp8.md
   - Capturing a step: captured-step.md

@@ -165,6 +165,10 @@ def _packed_attention(size):
     return CASES["varlen_attention-causal-dropout"], (150, 2, 2, 2, size)
 
 
+def _ranged_attention(size):
+    return CASES["ranged_attention-dropout"], (150, 2, 2, 2, size)
+
+
 def _block_attention(block, size):
     return attention_case(block, is_causal=True), (1, 2, 256, size, block, 60)
 
@@ -179,6 +183,7 @@ _WIDEST = [
     (_FP32_RESIDUAL, (300, 4096)),
     (CASES["layer_norm"], (300, 12288)),
     _packed_attention(128),
+    _ranged_attention(128),
     _block_attention(64, 128),
     _block_linear(4352, 128),
     (CASES["lstm"], (64, 2, 8, 512)),
@@ -189,6 +194,8 @@ _WIDE = [
     *((CASES[name], (300, width)) for name in _NORMS for width in (2048, 6144, 8192, 12288)),
     (CASES["add_layer_norm"], (3, 32768)),
     *map(_packed_attention, (64, 256, 272)),
+    *map(_ranged_attention, (64, 256)),
+    *((CASES[name], (300, 1024, 1024, rank)) for name, rank in [("lora-siblings-dropout", 16), ("lora-gated", 128)]),
     *(_block_attention(*sizes) for sizes in [(16, 64), (32, 128), (64, 64), (128, 256), (64, 272)]),
     *(_block_linear(4352, block) for block in (8, 16, 32, 64)),
     *(_block_linear(33, block) for block in (64, 128)),
