@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from torchweld._accelerate.packing.tokens import Tokens
 from torchweld._accelerate.replay import Uncapturable
@@ -99,14 +100,25 @@ def warm_up(job: Job, recorder: Recorder) -> int:
     )
 
 
-def _reach(result: Tensor, leaves: list[Any]) -> set[int]:
-    """The places of the inputs on which a result depends."""
-    places, seen, pending = {id(leaf): place for place, leaf in enumerate(leaves)}, set(), [result.grad_fn]
+def _nodes_behind(result: Tensor) -> set[Any]:
+    seen, pending = set(), [result.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [edge[0] for edge in node.next_functions]
-    return {places[id(node.variable)] for node in seen if hasattr(node, "variable")}  # type: ignore[attr-defined]
+    return seen
+
+
+def _reach(result: Tensor, leaves: list[Any]) -> set[int]:
+    """The places of the inputs on which a result depends."""
+    places = {id(leaf): place for place, leaf in enumerate(leaves)}
+    return {places[id(node.variable)] for node in _nodes_behind(result) if hasattr(node, "variable")}
+
+
+def _kept_as_attributes(results: Sequence[Tensor]) -> list[Tensor]:
+    """What a Function keeps on its `ctx` passes no hook, and backward reads it all the same."""
+    attributes = [getattr(node, "__dict__", None) for result in results for node in _nodes_behind(result)]
+    return [value.detach() for value in tree_leaves(attributes) if isinstance(value, Tensor)]
 
 
 class Recording:
@@ -135,6 +147,7 @@ class Recording:
             leaves.extend(_leaves(job, arguments))
             with _tracing(saved):
                 results.extend(body.run(*leaves))
+            saved.extend(_kept_as_attributes(results))
             for index in _differentiable(results):
                 result = results[index]
                 key = index, result.shape, result.stride(), result.dtype
