@@ -68,6 +68,22 @@ def load_optional(values: tl.tensor, index: tl.tensor, mask: tl.tensor, DEFAULT:
 
 
 @triton.jit
+def add_tile(total: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """`total + product`. With a plain `+`, Triton would make the product go on from `total`, in one long chain."""
+    return tl.fma(product, tl.full(total.shape, 1.0, tl.float32), total)
+
+
+@triton.jit
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ right`, for a long sum. In fp32, one chain of additions would be less accurate than cuBLAS."""
+    if left.dtype == tl.float32 and PRECISION == "ieee":
+        total = add_tile(total, tl.dot(left, right, input_precision="ieee"))
+    else:
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def row_offset(row: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Where a row starts, for a stride from `as_rows`."""
     if stride is None:

@@ -86,15 +86,17 @@ def _entry(allocate: Callable[..., Any], registered: Callable[..., Any], run: Ca
     """
     signature = inspect.getfullargspec(allocate)
     parameters = [*signature.args, *(["*"] if signature.kwonlyargs else []), *signature.kwonlyargs]
-    arguments = ", ".join(signature.args + signature.kwonlyargs)
+    # Written into the code, since torch.compile 2.11 fails on a float default that it meets in two backwards.
+    floats = {name: value for name, value in (signature.kwonlydefaults or {}).items() if type(value) is float}
+    arguments = ", ".join(
+        f"{floats[name]} if {name} is None else {name}" if name in floats else name
+        for name in signature.args + signature.kwonlyargs
+    )
     scope: dict[str, Any] = {}
     exec(_ENTRY.format(name=allocate.__name__, parameters=", ".join(parameters), arguments=arguments), globals(), scope)
     entry = scope["bind"](registered, run)
-    entry.__defaults__, entry.__kwdefaults__, entry.__doc__ = (
-        signature.defaults,
-        signature.kwonlydefaults,
-        allocate.__doc__,
-    )
+    entry.__defaults__, entry.__doc__ = signature.defaults, allocate.__doc__
+    entry.__kwdefaults__ = (signature.kwonlydefaults or {}) | dict.fromkeys(floats)
     return entry
 
 

@@ -22,6 +22,7 @@ from torchweld._core.versions import saved_tensor_hooks
 MOST_SHAPES, MOST_LANES, MOST_CHANGES = 48, 4, 16
 # Over 3 ms on an H100, which is longer than a slow host takes to launch a layer.
 MOST_FLOPS = 2.5e12
+MOST_BYTES = 192 * 2**20  # Of its input, over which a layer makes some twenty passes.
 _CHECKPOINTED = "checkpointed"
 
 
@@ -74,7 +75,8 @@ class Replayer:
     def _weigh(self, job: Job) -> None:
         """The first call decides for good, since memory for both ways would add up. Packed batches vary too much."""
         self._weighed.add(job.body)
-        if job.tokens is None and job.first.dim() <= 3 and job.flops() > MOST_FLOPS:
+        is_large = job.first.nbytes > MOST_BYTES or (job.first.dim() <= 3 and job.flops() > MOST_FLOPS)
+        if job.tokens is None and is_large:
             job.body.obstacle = "it keeps the GPU busy anyway, and copying results out of a graph would slow it"
 
     def _place(self, layer: object, kind: Any, job: Job) -> tuple[Forward, int]:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._core.kernels import decode_counts, load, load_scalars, select
+from torchweld._core.kernels import add_product, decode_counts, load, load_scalars, select
 from torchweld._core.launch import Kernel, cdiv, dense, encode_counts, multiprocessors
 from torchweld._core.precision import dot_precision
 from torchweld._ops.blocksparse.matmul import plan, tiling, window
@@ -119,7 +119,7 @@ def block_product_kernel(
         else:
             element = lane % BLOCK * BLOCK + start + down % BLOCK
         w = tl.load(weight + (block.to(tl.int64) * TAPS + tap) * (BLOCK * BLOCK) + element, mask=block >= 0, other=0.0)
-        total = tl.dot(x, w, total, input_precision=PRECISION)
+        total = add_product(total, x, w, PRECISION)
     if partials is None:
         _write(total, out, bias, piece + 3, (batch, row, live), BLOCK)
     else:
@@ -197,7 +197,7 @@ def block_sample_kernel(
             inside &= live
         gathered = tl.load(rights + read[None, :] * right[2], mask=inside[None, :] & (column >= 0), other=0.0)
         shared = tl.load(lefts + row[:, None] * left[2], mask=live[:, None], other=0.0)
-        total = tl.dot(gathered, shared, total, input_precision=PRECISION)
+        total = add_product(total, gathered, shared, PRECISION)
     block = copy * blocks + tl.load(bundle + 1) + down // BLOCK
     tl.store(out + (block * TAPS + tap) * (BLOCK * BLOCK) + lane * BLOCK + down % BLOCK, total, mask=column >= 0)
 

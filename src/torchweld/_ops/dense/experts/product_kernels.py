@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from torchweld._core.activation_kernels import activate
-from torchweld._core.kernels import load
+from torchweld._core.kernels import add_product, load
 from torchweld._core.launch import Kernel
 from torchweld._ops.dense.experts.operands import (
     column_parts,
@@ -37,16 +37,6 @@ def _rows_of(table: tl.tensor, entry: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if left.dtype == tl.float32 and PRECISION == "ieee":
-        # One long chain of fp32 additions would be less accurate than cuBLAS. Triton makes one of a plain `+` too.
-        total = tl.fma(tl.dot(left, right, input_precision="ieee"), tl.full(total.shape, 1.0, tl.float32), total)
-    else:
-        total = tl.dot(left, right, total, input_precision=PRECISION)
-    return total
-
-
-@triton.jit
 def _multiply_tile(
     tiles: tl.tensor,
     index: tl.tensor,
@@ -72,7 +62,7 @@ def _multiply_tile(
     for step in range(0, DEPTH, STEP):
         left = load_rows(input, source, start, size, step, DEPTH, STEP)
         right = load_weight(weight, group, first, step, WIDTH, DEPTH, TRANSPOSED, PAIRED, COLUMNS, STEP)
-        total = _add_product(total, left, right, PRECISION)
+        total = add_product(total, left, right, PRECISION)
     return total, group, start, size, first
 
 
@@ -298,7 +288,7 @@ def weight_gradient_kernel(
         start, size = tl.where(is_last, next_start, start + STEP), tl.where(is_last, next_size, size - STEP)
         index, jump = tl.where(is_last, index + jump, index), tl.where(is_last, 2 * programs - jump, jump)
         next_start, next_size = _rows_of(groups, tl.minimum(index + jump, TILES - 1) // EACH)
-        total = _add_product(total, a, b, PRECISION)
+        total = add_product(total, a, b, PRECISION)
         if is_last:
             group, parts = tl.load(groups + 3 * rank), column_parts(total, PARTS)
             for part in tl.static_range(PARTS):

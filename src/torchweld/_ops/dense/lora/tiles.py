@@ -7,6 +7,8 @@ sum is finished by one program, with no atomics. `hidden` is `[adapters, rows, R
 import triton
 import triton.language as tl
 
+from torchweld._core.kernels import add_tile
+
 
 @triton.jit
 def pick(values: tl.tuple, which: tl.tensor) -> tl.tensor:
@@ -30,17 +32,20 @@ def tile_of(widths: tl.tuple, tile: tl.tensor, COLUMNS: tl.constexpr) -> tuple:
 def thin_dot(
     wide: tl.tensor, thin: tl.tensor, acc: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """`acc + wide @ thin` as a product in `DTYPE`, where `wide` is a tile of activations."""
+    """`acc + wide @ thin` as a product in `DTYPE`, where `wide` is a tile of activations.
+
+    Each tile starts from zero: tensor cores round down as they sum, and one chain of fp32 additions drifts too.
+    """
     if DTYPE.is_fp32() and wide.dtype.is_bf16():
-        # Three bf16 numbers hold an fp32 one. Tensor cores round down as they sum, so each tile starts from zero.
+        # Three bf16 numbers hold an fp32 one.
         high = thin.to(tl.bfloat16)
         rest = thin.to(tl.float32) - high.to(tl.float32)
         middle = rest.to(tl.bfloat16)
         low = (rest - middle.to(tl.float32)).to(tl.bfloat16)
-        acc += tl.dot(wide, high, tl.dot(wide, middle, tl.dot(wide, low)))
+        product = tl.dot(wide, high, tl.dot(wide, middle, tl.dot(wide, low)))
     else:
-        acc = tl.dot(wide.to(DTYPE), thin.to(DTYPE), acc, input_precision=PRECISION)
-    return acc
+        product = tl.dot(wide.to(DTYPE), thin.to(DTYPE), input_precision=PRECISION)
+    return add_tile(acc, product)
 
 
 @triton.jit
