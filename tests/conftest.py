@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import pytest
 import quick_run
@@ -47,6 +48,8 @@ def _fresh_state(monkeypatch):
     monkeypatch.setenv("TORCHWELD_BACKEND", "triton" if HAS_TRITON else "torch")
     torch.manual_seed(0)
     yield
+    if state := sys.modules.get("accelerate.state"):  # A Trainer leaves its settings for the whole process.
+        state.AcceleratorState._reset_state(reset_partial_state=True)
     if HAS_GPU and torch.cuda.memory_reserved() > 2**29:  # Other workers share the card.
         torch.cuda.empty_cache()
 

@@ -19,7 +19,7 @@ def quickly(monkeypatch):
     """With no GPU, graphs are rewritten as ever, but their steps run the reference, since the interpreter is slow."""
     if DEVICE.type == "cpu":
         monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
-        monkeypatch.setattr(unit, "use_kernels", lambda tensor: tensor.dtype != torch.float64)
+    monkeypatch.setattr(unit, "use_kernels", lambda one: one.device == DEVICE and one.dtype != torch.float64)
 
 
 def layer(forward, **members):

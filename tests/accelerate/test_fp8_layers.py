@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import torchweld
-from torchweld._accelerate.unit import unit_of
+from torchweld._accelerate import program
 from torchweld._bench.tensorwise import fp8_layers_of, use_tensorwise_recipe
 from torchweld._core import cards
 from torchweld._ops.dense.fp8 import api, copies
@@ -56,9 +56,18 @@ def with_tensorwise_recipe(model, names):
     return model
 
 
-def steps_of(layer):
-    nodes = unit_of(layer).outcome._module.graph.nodes
-    return [node.target.__name__ for node in nodes if "step" in node.meta and node.target.__name__ != "weight_copies"]
+@pytest.fixture
+def rewritten(monkeypatch):
+    """Collects the names of each rewritten graph's steps."""
+    found, rewrite = [], program.rewrite
+
+    def record(module, options):
+        graph = rewrite(module, options)
+        found.append([step.target.__name__ for step in graph.steps() if step.target.__name__ != "weight_copies"])
+        return graph
+
+    monkeypatch.setattr(program, "rewrite", record)
+    return found
 
 
 def gated(self, x):
@@ -97,11 +106,11 @@ def sum_used_first(self, x):
     ],
 )
 @pytest.mark.usefixtures("quickly")
-def test_blocks_become_few_steps_and_are_as_accurate_as_the_tensorwise_recipe(forward, steps):
+def test_blocks_become_few_steps_and_are_as_accurate_as_the_tensorwise_recipe(forward, steps, rewritten):
     model, x = stack(forward, 1), randn(3, 70, 32)
     ours = with_fp8(model)
     actual = results(ours, x)
-    assert steps_of(ours[0]) == steps
+    assert rewritten == [steps]
     outcomes = (
         actual,
         results(with_tensorwise_recipe(model, fp8_layers_of(ours)), x),
@@ -311,14 +320,14 @@ def test_ddp_and_fsdp2(group):
 
 
 @pytest.mark.host
-def test_torchs_encoder_layer_and_ours_take_it(quickly):
+def test_torchs_encoder_layer_and_ours_take_it(rewritten, quickly):
     sizes, x = (32, 2, 48, 0.0, "gelu"), randn(40, 2, 32)
     model = nn.Sequential(nn.TransformerEncoderLayer(*sizes, norm_first=True), torchweld.nn.TransformerLayer(*sizes))
     ours = with_fp8(randomized(model).to(DEVICE))
     actual, expected = (torch.cat([x.flatten() for x in results(one, x)["inputs"]]) for one in (ours, model))
     assert (actual - expected).norm() < 0.2 * expected.norm()
     assert fp8_layers_of(ours) == {"0.self_attn", "0.linear1", "0.linear2"}
-    assert steps_of(ours[0]) == ["fp8_layers", "multi_head_context", "fp8_layers", "fp8_layers", "add_residual"]
+    assert rewritten[0] == ["fp8_layers", "multi_head_context", "fp8_layers", "fp8_layers", "add_residual"]
     assert [ours[1].fp8, torchweld.decelerate(ours)[1].fp8] == [True, False]
 
 

@@ -145,15 +145,11 @@ def test_dispatch_hooks(attached_first):
 @pytest.mark.parametrize("attached_first", [False, True])
 def test_the_wrapper_of_mixed_precision(attached_first):
     accelerate = pytest.importorskip("accelerate")
-    accelerate.state.AcceleratorState._reset_state(True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16")
-    try:
-        model = attached(accelerator.prepare(attached(build()) if attached_first else build()))
-        assert "labels" in inspect.signature(model.forward).parameters
-        assert model(**batch()).logits is None
-        assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch()).logits is None
-    finally:
-        accelerate.state.AcceleratorState._reset_state(True)
+    model = attached(accelerator.prepare(attached(build()) if attached_first else build()))
+    assert "labels" in inspect.signature(model.forward).parameters
+    assert model(**batch()).logits is None
+    assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch()).logits is None
 
 
 def test_trainers_label_smoothing_takes_the_logits_and_is_said(tmp_path):

@@ -263,8 +263,9 @@ def test_many_shapes_run_uncaptured(monkeypatch):
     assert_runs_uncaptured(Net(), "more than 2 shapes", (4, 5, 6, 7))
 
 
-def test_a_layer_that_keeps_the_gpu_busy_runs_uncaptured(monkeypatch):
-    monkeypatch.setattr(replayer, "MOST_FLOPS", 6 * 4 * 16 * 16 * 3 * 8 - 1)
+@pytest.mark.parametrize(("limit", "size"), [("MOST_FLOPS", 6 * 4 * 16 * 16 * 3 * 8), ("MOST_BYTES", 3 * 8 * 16 * 4)])
+def test_a_layer_that_keeps_the_gpu_busy_runs_uncaptured(limit, size, monkeypatch):
+    monkeypatch.setattr(replayer, limit, size - 1)
     assert_runs_uncaptured(Net(), "keeps the GPU busy")
 
 

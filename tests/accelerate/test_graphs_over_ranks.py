@@ -21,8 +21,8 @@ def test_ddp_gets_gradients_layer_by_layer_and_fsdp2_runs_uncaptured(group):
 
     rank, ranks = place(group)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHWELD_BACKEND", "torch" if DEVICE.type == "cpu" else "triton")
         if DEVICE.type == "cpu":
-            patch.setenv("TORCHWELD_BACKEND", "torch")
             patch.setattr(unit, "use_kernels", lambda tensor: True)
             cpu_graphs.install(patch)
         torch.manual_seed(0)

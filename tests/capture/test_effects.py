@@ -115,9 +115,10 @@ def test_a_tensor_that_the_step_leaves_on_a_module_is_this_steps(replays):
 
     step, kept = CapturedStep(step, warmup=1), []
     for rows in (2, 2, 3, 3, 2, 3, 2):
-        expected = ones(rows, 4) @ (layer.weight_orig * layer.weight_mask).T + layer.bias
+        with torch.no_grad():
+            expected = ones(rows, 4) @ (layer.weight_orig * layer.weight_mask).T + layer.bias
         step(ones(rows, 4))
-        kept.append((layer.output.detach(), expected.detach()))
+        kept.append((layer.output.detach(), expected))
     torch.testing.assert_close(*zip(*kept, strict=True))
     assert len(replays) == 5
 

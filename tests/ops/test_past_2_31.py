@@ -27,6 +27,7 @@ WITH_DROPOUT = [
     "dropout",
     "dropout_add",
     "masked_softmax-causal-dropout",
+    "scaled_residual",
     "transducer_joint",
 ]
 LEFT_OUT = [

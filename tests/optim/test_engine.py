@@ -225,7 +225,7 @@ def test_steps_inside_a_compiled_function():
         ("AdamW", {"eps": -1}, "eps"),
         ("AdamW", {"max_grad_norm": 0}, "max_grad_norm"),
         ("AdamW", {"precision": "double"}, "precision"),
-        ("AdamW", {"state_dtype": torch.int8}, "state_dtype"),
+        ("AdamW", {"state_dtype": torch.int32}, "state_dtype"),
         ("LAMB", {"weight_decay": -1}, "weight_decay"),
         ("LAMB", {"min_trust_ratio": 2, "max_trust_ratio": 1}, "min_trust_ratio"),
         ("SGD", {"nesterov": True}, "nesterov"),

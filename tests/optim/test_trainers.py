@@ -79,9 +79,7 @@ def test_fabric_clips_in_fp16(name):
 
 @pytest.fixture
 def accelerate():
-    package = pytest.importorskip("accelerate")
-    yield package
-    package.state.AcceleratorState._reset_state(reset_partial_state=True)
+    return pytest.importorskip("accelerate")
 
 
 def give_fp16_scaler(accelerator):

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from saved import runs
+from support import DEVICE
 
 from torchweld import distributed, nn, sparsity
 from torchweld.compat.deepspeed import DeepSpeedTransformerConfig
@@ -30,7 +31,7 @@ def test_tables_refuse_the_state_of_tables_of_other_sizes(carry, options):
 
 
 def test_a_pruner_refuses_masks_of_another_pattern_and_values_of_other_masks():
-    layer = torch.nn.Linear(16, 16)
+    layer = torch.nn.Linear(16, 16, device=DEVICE)
     pruner = sparsity.Pruner(layer, keep_pruned=True)
     pruner.prune()
     state = pruner.state_dict()

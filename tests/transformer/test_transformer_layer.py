@@ -112,7 +112,7 @@ def test_recomputing_keeps_less_for_backward(option, width_saved):
     ("options", "message"),
     [
         ({"nhead": 3}, "multiple of nhead"),
-        ({"activation": torch.tanh}, "activation"),
+        ({"activation": torch.sin}, "activation"),
         ({"attention_dropout": 2}, "attention"),
     ],
 )

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from recorders import jit
 from support import DEVICE, HALF, assert_same, randn
 from torch.testing import assert_close
 
@@ -82,7 +83,8 @@ def test_every_form_equals_torchs_modules_and_can_be_traced(widths, form, mode, 
     expected = results(plain_lookup(tables, form, ids, lengths), tables)
     assert_close(results(tables(*arguments), tables), expected)
     given = tuple(argument for argument in arguments if argument is not None)
-    assert_close(results(torch.jit.trace(tables, given, check_trace=False)(*given), tables), expected)
+    if hasattr(torch.jit, "trace"):
+        assert_close(results(torch.jit.trace(tables, given, check_trace=False)(*given), tables), expected)
 
 
 @pytest.mark.parametrize(("widths", "mode"), [(MIXED, "mean"), (12, "none")])
@@ -155,8 +157,11 @@ def test_several_widths_save_load_and_export():
     assert_close(torch.export.export(tables, arguments[:1]).module()(arguments[0]), tables(arguments[0]))
     with pytest.raises(RuntimeError, match=r"weight_12 holds tables of \[4, 30\] rows"):
         nn.EmbeddingTables([30, 3, 4], MIXED).load_state_dict(tables.state_dict())
+
+
+def test_several_widths_cannot_be_scripted_and_say_so():
     with pytest.raises(NotImplementedError, match=r"torch\.export"):
-        torch.jit.script(tables)
+        jit().script(tables_of(MIXED, "sum"))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Attention(torch.nn.Module):
             self.lyr_nrm = FusedLayerNorm(embed_dim)
         self.reset_parameters()
 
-    def _norm_parameters(self) -> tuple[Tensor, Tensor]:
+    def _norm_parameters(self) -> tuple[Any, Any]:
         if self.impl == "fast":
             return self.lyr_nrm_gamma_weights, self.lyr_nrm_beta_weights
         return self.lyr_nrm.weight, self.lyr_nrm.bias
