@@ -9,6 +9,7 @@ import torch
 from architectures import randomized
 from support import DEVICE, HALF
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import torchweld
 from torchweld._accelerate import unit
@@ -41,7 +42,7 @@ def results(model, *inputs, autocast=False, seed=0, **options):
     model.zero_grad()
     torch.manual_seed(seed)
     with torch.autocast(DEVICE.type, HALF) if autocast else contextlib.nullcontext():
-        outs = [out for out in torch.utils._pytree.tree_leaves(model(*inputs, **options)) if torch.is_tensor(out)]
+        outs = [out for out in tree_leaves(model(*inputs, **options)) if torch.is_tensor(out)]
     sum(out.float().sin().sum() for out in outs if out.requires_grad).backward()
     strides = [[stride for size, stride in zip(out.shape, out.stride(), strict=True) if size > 1] for out in outs]
     grads = {name: param.grad for name, param in model.named_parameters()}
@@ -53,6 +54,22 @@ def assert_agree(models, *inputs, **options):
     assert ours.pop("strides") == expected.pop("strides")
     tolerance = {"rtol": 0.05, "atol": 0.1} if options.get("autocast") else {"rtol": 2e-4, "atol": 5e-5}
     torch.testing.assert_close(ours, expected, **tolerance)
+
+
+def assert_as_accurate(models, *inputs):
+    """Under autocast, each result is at most twice as far from fp32's as the twin's is, give or take a rounding."""
+    exact = results(copy.deepcopy(models[1]), *(x.float() if x.is_floating_point() else x for x in inputs))
+    found = [results(model, *inputs, autocast=True) for model in models]
+    assert found[0].pop("strides") == found[1].pop("strides")
+    del exact["strides"]
+    for name, truths in exact.items():
+        for ours, plain, truth in zip(*map(tree_leaves, (found[0][name], found[1][name], truths)), strict=True):
+            if truth is None:
+                assert ours is None
+                continue
+            assert ours.dtype == plain.dtype
+            rounding = torch.finfo(HALF).eps * truth.norm()
+            assert torch.dist(ours, truth) <= 2 * torch.dist(plain, truth) + rounding, name
 
 
 def kinds(model):

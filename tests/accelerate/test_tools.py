@@ -162,13 +162,31 @@ def test_a_bad_request_is_named():
         torchweld.accelerate("gpt2")
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_the_compile_backend_applies_the_patterns(autocast, monkeypatch):
+@pytest.fixture
+def inductor_on_a_gpu_only(monkeypatch):
     if DEVICE.type == "cpu":  # Inductor would take a minute to build its C++.
         from torch._dynamo.backends.debugging import aot_eager
 
         monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda _, *graph: aot_eager(*graph))
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("inductor_on_a_gpu_only")
+def test_the_compile_backend_takes_a_modules_numbers_as_settings_until_they_change():
+    models = twins(stack()[:1])
+    torchweld.decelerate(models[0])[0].compile(backend="torchweld", dynamic=True, fullgraph=True)
+    with torch.profiler.profile() as profile:
+        assert_agree(models, randn(3, 8))
+    assert "torchweld::norm_backward" in {event.name for event in profile.events()}
+    for model in models:
+        model[0].norm.eps = 0.5
+    assert_agree(models, randn(3, 8))
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("inductor_on_a_gpu_only")
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_compile_backend_applies_the_patterns(autocast):
     model = randomized(nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True)).to(DEVICE)
     ours = nn.Sequential(copy.deepcopy(model))
     ours.forward = torch.compile(lambda x: ours[0](x), backend="torchweld", fullgraph=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import randomized
-from layer_support import assert_agree, kinds, layer, left, results, twins
+from layer_support import assert_agree, assert_as_accurate, kinds, layer, left, results, twins
 from support import DEVICE, HALF, channels_last, randn
 from torch import nn
 
@@ -55,7 +55,7 @@ BLOCKS = {
 def test_blocks_agree_and_leave_nothing_to_torch(build, mode):
     models = twins(randomized(build()).to(DEVICE, memory_format=torch.channels_last).train(mode != "eval"))
     input = channels_last(randn(3, 8, 4, 4, dtype=HALF if mode == "autocast" else torch.float32))
-    assert_agree(models, input, autocast=mode == "autocast")
+    (assert_as_accurate if mode == "autocast" else assert_agree)(models, input)
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-2, atol=1e-2)
     assert not left(models[0])
 
@@ -75,6 +75,33 @@ def test_a_resnets_stem_is_fused():
     models = twins(layer(lambda self, x: self.blocks(F.relu(self.bn(x))), **stem))
     assert_agree(models, randn(2, 8, 3, 3))
     assert not left(models[0])
+
+
+PATCHES = {
+    "square": (lambda: nn.Conv2d(3, 8, 8, 8), lambda n: randn(n, 3, 16, 8 * n)),
+    "cropped, no bias": (lambda: nn.Conv2d(3, 8, (16, 4), (16, 4), bias=False), lambda n: randn(n, 3, 35, 4 * n + 3)),
+    "channels-last": (lambda: nn.Conv2d(3, 8, 8, 8), lambda n: channels_last(randn(n, 3, 16, 8 * n))),
+    "video": (lambda: nn.Conv3d(3, 8, (2, 8, 4), (2, 8, 4)), lambda n: randn(n, 3, 4, 8, 4 * n)),
+    "sound": (lambda: nn.Conv1d(1, 8, 64, 64), lambda n: randn(n, 1, 64 * n + 5)),
+}
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize(("build", "make_input"), PATCHES.values(), ids=PATCHES)
+def test_a_patch_embedding_is_a_product(build, make_input):
+    models = twins(layer(lambda self, x: self.norm(self.patches(x).flatten(2).mT), patches=build()))
+    for size in (2, 3, 4):
+        assert_as_accurate(models, make_input(size))
+        assert "patch embedding" in kinds(models[0])
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize("options", [{"stride": 4}, {"padding": 1}, {"dilation": 2}, {"groups": 3}], ids=str)
+def test_other_convolutions_are_not_taken_for_one(options):
+    patches = nn.Conv2d(3, 6, 8, **{"stride": 8} | options)
+    models = twins(layer(lambda self, x: F.gelu(self.patches(x)), patches=patches))
+    assert_as_accurate(models, randn(2, 3, 16, 16))
+    assert "patch embedding" not in kinds(models[0])
 
 
 def transposed(*shape):

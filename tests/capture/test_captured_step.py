@@ -58,6 +58,22 @@ def test_one_shape_too_many_is_refused_before_the_step():
 
 
 @pytest.mark.gpu
+def test_the_process_can_go_on_after_a_capture_that_cuda_rejects():
+    def step(x):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        return x + torch.rand_like(x)
+
+    captured, input = torchweld.CapturedStep(step, warmup=1), torch.ones(8, device=DEVICE)
+    captured(input)
+    with pytest.raises(RuntimeError, match="captur"):
+        captured(input)
+    assert torch.randn(100, device=DEVICE).std() > 0.5
+    doubled = torchweld.CapturedStep(lambda x: 2 * x, warmup=1)
+    assert [doubled(input).sum().item() for _ in range(3)] == [16] * 3
+
+
+@pytest.mark.gpu
 def test_garbage_and_other_threads_do_not_spoil_a_capture():
     def step(x):
         gc.collect()

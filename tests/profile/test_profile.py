@@ -426,7 +426,7 @@ def test_every_kernel_is_charged_once_and_rated(tmp_path):
         durations[event.get("cat")] += event.get("dur", 0)
     on_gpu = durations["kernel"] + durations["gpu_memcpy"] + durations["gpu_memset"]
     assert total(profile, "time_us") == pytest.approx(on_gpu, rel=1e-3)
-    for op, module in (("norm_forward", "Net.norm"), ("norm_backward", "Net.norm"), ("adam", "AdamW")):
+    for op, module in (("norm_forward", "Net"), ("norm_backward", "Net"), ("adam", "AdamW")):
         [row] = rows_of(profile, op=f"torchweld::{op}")
         assert (row.module, row.calls) == (module, 2)
         assert row.time_us > 0 and row.share_of_limit > 0

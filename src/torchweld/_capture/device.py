@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._core.failed_captures import cleaning_up_after
+
 
 class Graph:
     def __init__(self, function: Callable[[], None], stream: torch.cuda.Stream, sibling: "Graph | None") -> None:
         """Captures the function, which does not run it. A graph shares its sibling's memory pool."""
         self._graph = torch.cuda.CUDAGraph()
-        pool = None if sibling is None else sibling._graph.pool()
+        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling._graph.pool()
         gc.collect()  # Freeing an older graph in the middle would spoil the capture.
         # The outer context restores the stream if the capture fails. In this mode, a loader may go on pinning memory.
         with (
+            cleaning_up_after(self._graph, pool),
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"),
         ):

@@ -57,12 +57,12 @@ def detaching_leftovers(modules: list[Module]) -> Iterator[None]:
 
     Each would pass its autograd graph on to the next step, and with it a tie to a stream that no capture may wait for.
     """
-    attributes = [(vars(module), name, value) for module in modules for name, value in vars(module).items()]
-    attributes = [entry for entry in attributes if isinstance(entry[2], Tensor) and entry[2].grad_fn is not None]
+    before = [dict(vars(module)) for module in modules]
     yield
-    for owner, name, old in attributes:
-        if isinstance(new := owner.get(name), Tensor) and new is not old and new.grad_fn is not None:
-            owner[name] = new.detach()
+    for members, old in zip(map(vars, modules), before, strict=True):
+        for name, value in members.items():
+            if isinstance(value, Tensor) and value is not old.get(name) and value.grad_fn is not None:
+                members[name] = value.detach()
 
 
 @contextlib.contextmanager

@@ -43,6 +43,7 @@ PATTERNS: tuple[Pattern, ...] = (
     softmax.attention_softmaxes,
     channel_norms.batch_and_group_norms,
     channel_norms.frozen_batch_norms,
+    convolutions.patch_embeddings,
     convolutions.depthwise_convolutions,
     convolutions.max_pools,
     linears.linear_layers,

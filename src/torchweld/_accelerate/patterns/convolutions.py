@@ -8,15 +8,23 @@ from torch.nn.modules.utils import _pair
 
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step
-from torchweld._accelerate.graph.shapes import channels_last_order, fake, is_channels_last, static
+from torchweld._accelerate.graph.shapes import (
+    channels_last_order,
+    fake,
+    is_channels_last,
+    is_contiguous,
+    is_dense_in,
+    static,
+)
 from torchweld._accelerate.patterns.channel_norms import is_image
 from torchweld._accelerate.steps.elementwise import activate
-from torchweld._accelerate.steps.images import batch_norm, channel_affine, depthwise, max_pool
+from torchweld._accelerate.steps.images import batch_norm, channel_affine, depthwise, max_pool, patch_embedding
 from torchweld._accelerate.steps.linear import linear
 from torchweld._ops.conv.depthwise.api import is_faster
 from torchweld._ops.conv.max_pool.reference import Window
 
 PIXELS = channels_last_order(4)
+_SMALLEST_PATCH = 64  # Pixels. Below it, gathering the patches takes about as long as the convolution.
 
 
 def bind_convolution(node: Node) -> Any:
@@ -49,6 +57,32 @@ def pointwise_convolutions(graph: LayerGraph) -> None:
             graph.replace_permuted(
                 node, graph.step(node, linear, fake(node).permute(PIXELS), input=input, **options), PIXELS
             )
+
+
+def _tiles_the_image(call: Any) -> bool:
+    window = tuple(fake(call.weight).shape[2:])
+
+    def each(option: Any) -> set[Any]:
+        return set(option) if isinstance(option, tuple | list) else {option}
+
+    stride = tuple(call.stride) if isinstance(call.stride, tuple | list) else (call.stride,) * len(window)
+    return stride == window and call.groups == 1 and each(call.padding) == {0} and each(call.dilation) == {1}
+
+
+def patch_embeddings(graph: LayerGraph) -> None:
+    """With as few channels as an image has, cuDNN runs them without tensor cores. In fp32, products would too."""
+    for node in graph.find(*ops.CONVOLUTIONS):
+        call = bind_convolution(node)
+        if not (call and ops.is_float(call.input) and ops.is_float(node) and fake(node).itemsize == 2):
+            continue
+        out, weight = fake(node), fake(call.weight)
+        if None in map(static, weight.shape) or out.dim() != weight.dim() or not _tiles_the_image(call):
+            continue
+        channels_last = is_dense_in(out, channels_last_order(out.dim())) and not is_contiguous(out)
+        if weight.shape[1] % 8 and weight.shape[2:].numel() >= _SMALLEST_PATCH:
+            graph.note("patch embedding", node)
+            options = {"bias": call.bias, "dtype": out.dtype, "channels_last": channels_last}
+            graph.swap(node, patch_embedding, input=call.input, weight=call.weight, **options)
 
 
 def depthwise_convolutions(graph: LayerGraph) -> None:

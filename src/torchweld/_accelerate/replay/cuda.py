@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchweld._accelerate.replay import Uncapturable
+from torchweld._core.failed_captures import cleaning_up_after
 
 _STREAMS_IN_A_POOL = 32
 _RECORDERS: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
@@ -87,7 +88,7 @@ class Recorder:
         self._graphs.append(graph)
         gc.disable()  # Freeing an older graph in the middle would spoil the capture.
         try:
-            with self._on_own_stream():
+            with self._on_own_stream(), cleaning_up_after(graph, self._pools[is_backward]):
                 # In this mode, a data loader's thread may go on pinning memory.
                 graph.capture_begin(self._pools[is_backward], capture_error_mode="thread_local")
                 try:

@@ -1,4 +1,4 @@
-"""Batch norm, group norm, per-channel maps and pooling, with the sum and the activation after them."""
+"""Batch norm, group norm, per-channel maps, convolutions and pooling, with the sum and the activation after them."""
 
 import functools
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._accelerate.steps.linear import linear
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._ops.conv.depthwise.api import depthwise_conv2d
 from torchweld._ops.conv.max_pool import api as pooling
@@ -89,6 +90,21 @@ def depthwise(
     if passthrough:
         return depthwise_conv2d(input, weight, bias, padding, dtype, passthrough=True)
     return depthwise_conv2d(input, weight, bias, padding, dtype), input
+
+
+def patch_embedding(
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, channels_last: bool
+) -> Tensor:
+    """A convolution whose windows tile the image, as one product over its patches."""
+    channels = weight.dim() - 1
+    for dim, size in enumerate(weight.shape[2:], 2):
+        count = input.shape[2 * dim - 2] // size
+        input = input.narrow(2 * dim - 2, 0, count * size).unflatten(2 * dim - 2, (count, size))
+    # From [batch, channels, rows, window's rows, …] to [batch, rows, …, channels, window's rows, …].
+    patches = input.permute(0, *range(2, input.dim(), 2), *range(1, input.dim(), 2))
+    patches = patches.to(dtype, memory_format=torch.contiguous_format).flatten(channels)
+    out = linear(patches, weight.flatten(1), bias, dtype).movedim(-1, 1)
+    return out if channels_last else out.contiguous()
 
 
 def max_pool(input: Tensor, window: tuple[int, ...]) -> Tensor:

@@ -34,7 +34,9 @@ def quantize_values(
 
 
 def run_lengths(input: Tensor) -> Tensor:
-    return (input.numel() - torch.arange(0, input.numel(), RUN, device=input.device)).clamp(max=RUN)
+    lengths = torch.full(((input.numel() + RUN - 1) // RUN,), RUN, device=input.device)
+    lengths[-1:].fill_((input.numel() - 1) % RUN + 1)
+    return lengths
 
 
 def measure_values(input: Tensor, largest: float, smallest: float) -> Tensor:

@@ -163,4 +163,5 @@ def norm_backward(
     branch = grad if seed is None else drop(grad, seed, p, grad.shape[1])
     grads = {"input": branch, "input_bias": branch.sum(0), "residual": grad}
     grads |= {"weight": (grad_out * x_hat).sum(0), "bias": grad_out.sum(0)}
-    return tuple(None if (dtype := dtypes[f"{name}_dtype"]) is None else grads[name].to(dtype) for name in grads)
+    wanted = {name: dtypes[f"{name}_dtype"] for name in grads}
+    return tuple(None if wanted[name] is None else grad.to(wanted[name]) for name, grad in grads.items())
