@@ -160,6 +160,22 @@ def test_a_layer_is_packed_only_if_nothing_but_attention_mixes_positions(mix, re
     assert reason is None or reason in torchweld.acceleration_report(models[0]).skipped[""]
 
 
+def test_a_layer_with_no_finite_slope_at_zero():
+    def unit_length(x):
+        return x / x.square().sum(-1, keepdim=True).sqrt()
+
+    class Normalizing(Mixing):
+        def forward(self, x, mask):
+            return unit_length(super().forward(x, mask))
+
+    models = twins(randomized(Normalizing(lambda self, x: unit_length(x * self.gain))).to(DEVICE))
+    input, real = randn(2, 6, 16), torch.arange(6, device=DEVICE) < torch.tensor([[6], [3]], device=DEVICE)
+    for model in models:
+        model(input, real[:, None, None])[real].sin().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models), rtol=1e-4, atol=1e-5)
+    assert ran(models[0], "packed") == [True]
+
+
 @pytest.mark.parametrize("mask", [torch.eye(6, dtype=torch.bool) | (torch.arange(6) == 0), -torch.rand(6, 6).triu(1)])
 def test_a_mask_that_is_not_one_run_of_keys_or_is_a_bias_runs_padded(mask):
     models, input = twins(randomized(Mixing(lambda self, x: x)).to(DEVICE)), randn(2, 6, 16)

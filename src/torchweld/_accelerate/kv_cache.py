@@ -83,7 +83,7 @@ def stand_in_for(cache: Any, indices: set[int]) -> Any:
     elif indices and all(_is_empty(cache, index) for index in indices):
         stand_in.calls, stand_in.key = [], None
     else:
-        raise Unreadable("it was given a cache that is not empty, or not a plain one")
+        raise Unreadable("it was given a cache that is not empty, or not a plain one (to train, set use_cache=False)")
     stand_in.is_truthy = bool(cache)
     return stand_in
 

@@ -61,7 +61,8 @@ class Tokens:
     """
     Attributes:
         real: `[batch, length]`, on the host.
-        count: The packed row's length, with the filler at its end.
+        count: The packed row's length, with the filler at its end. The filler repeats the last token and gets no
+            gradient. Zeros would not do: at zero, a norm written with `sqrt` gives its weights NaN.
     """
 
     def __init__(self, real: np.ndarray, lost: LostGradients) -> None:
@@ -69,16 +70,16 @@ class Tokens:
         positions = np.flatnonzero(real)
         self.count, self._has_padding = bucket(len(positions)), len(positions) < real.size
         places = np.where(real.ravel(), np.cumsum(real) - 1, -1)
-        both = _to_device(
-            np.concatenate([positions, np.full(self.count - len(positions), -1), places]), lost.flag.device
-        )
-        self._positions, self._places = both[: self.count], both[self.count :]
+        filler = 0, self.count - len(positions)
+        maps = np.pad(positions, filler, "edge"), np.pad(positions, filler, constant_values=-1), places
+        maps_on_device = _to_device(np.concatenate(maps), lost.flag.device)
+        self._sources, self._positions, self._places = maps_on_device.split([self.count, self.count, real.size])
         self._tables: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def pack(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
         """The real tokens' rows. Like the next two, it is outside autograd."""
         out = padded.new_empty(self.count, padded.shape[-1]) if out is None else out
-        return take_rows_into(out, padded, self._positions)
+        return take_rows_into(out, padded, self._sources)
 
     def pack_gradient(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
         out = padded.new_empty(self.count, padded.shape[-1]) if out is None else out
@@ -96,7 +97,7 @@ class Tokens:
         key = identity_of(table), batch, tokens
         if key in self._tables and not table.requires_grad:
             return self._tables[key][1]
-        positions, length = self._positions.clamp(min=0), self.shape[1]
+        positions, length = self._sources, self.shape[1]
         if batch is None:
             packed = table.index_select(tokens, positions)
         else:
@@ -149,8 +150,9 @@ class Visibility(NamedTuple):
         # A key's queries lie between the first whose range reaches it and the last whose range has begun by then.
         first_query = np.searchsorted(np.maximum.accumulate(last), keys)
         query_end = np.searchsorted(np.minimum.accumulate(start[::-1])[::-1], keys, side="right")
-        ranges = np.stack([start, last + 1, first_query, query_end])
-        return _to_device(np.pad(ranges, ((0, 0), (0, count - len(start)))), device)
+        # The filler sees the last key, so that its result is not zero. It has no gradient to give that key.
+        filler = np.tile([[len(keys) - 1], [len(keys)], [0], [0]], count - len(keys))
+        return _to_device(np.hstack([np.stack([start, last + 1, first_query, query_end]), filler]), device)
 
 
 def without_padding(batch: int, length: int, is_causal: bool) -> Visibility:
