@@ -37,7 +37,7 @@ def frozen(channels):
 BLOCKS = {
     "torchvision-basic": lambda: resnet.BasicBlock(8, 8),
     "torchvision-bottleneck": lambda: resnet.Bottleneck(8, 4, 2, shortcut()),
-    "timm-bottleneck": lambda: timm_resnet.Bottleneck(8, 2),
+    "timm-bottleneck": lambda: timm_resnet.Bottleneck(8, 2, base_width=256),
     "frozen": lambda: resnet.BasicBlock(8, 8, norm_layer=frozen),
     "timm-norm-act": lambda: nn.Sequential(
         timm.layers.BatchNormAct2d(8, act_layer=nn.ReLU6), timm.layers.GroupNormAct(8, 2, act_layer=nn.Hardswish)

@@ -1,6 +1,7 @@
 """Our optimizers under Lightning and Hugging Face Accelerate, in mixed precision and with clipping."""
 
 import functools
+import inspect
 
 import pytest
 import torch
@@ -57,6 +58,12 @@ def test_lightning_clips_and_trains_as_with_torchs_optimizer(name, precision):
         return layer.state_dict()
 
     assert_alike(fit(OURS[name]), fit(TWINS[name]))
+
+
+def test_lightnings_protocol_finds_the_attributes_as_python_3_12_looks_for_them(name):
+    optimizer = OURS[name](problem()[0].parameters(), lr=0.1)
+    for attribute in ("param_groups", "defaults", "state"):
+        assert inspect.getattr_static(optimizer, attribute, None) is not None
 
 
 def test_fabric_clips_in_fp16(name):

@@ -27,6 +27,13 @@ def _larc(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any
     return -g if on.maximize else g, ()
 
 
+def _of_the_inner_optimizer(name: str) -> Any:
+    """Lightning tells an optimizer by a protocol, and since Python 3.12 protocols do not see `__getattr__`."""
+    return property(
+        lambda larc: getattr(larc.optimizer, name), lambda larc, value: setattr(larc.optimizer, name, value)
+    )
+
+
 class LARC(FusedOptimizer):
     """Wraps an optimizer, ours or torch's, and limits each tensor's step to a share of its norm.
 
@@ -43,6 +50,7 @@ class LARC(FusedOptimizer):
     """
 
     _masks_in_its_pass = False
+    param_groups, state, defaults = map(_of_the_inner_optimizer, ("param_groups", "state", "defaults"))
     optimizer: Optimizer
     trust_coefficient: float
     clip: bool
@@ -76,11 +84,6 @@ class LARC(FusedOptimizer):
         return {
             name: getattr(self, name) for name in ("optimizer", "trust_coefficient", "clip", "eps", "max_grad_norm")
         }
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("param_groups", "state", "defaults"):
-            return getattr(self.optimizer, name)
-        raise AttributeError(f"'LARC' object has no attribute {name!r}")
 
     @property
     def _takes_scale(self) -> bool:  # type: ignore[override]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._ops.attention.varlen.portable import attend_where
+from torchweld._ops.attention.varlen.portable import attend_where, for_each_head
 
 
 def ranged_attention(
@@ -24,10 +24,10 @@ def ranged_attention(
     if softcap == 0:
         out = attend_where(query, key, value, visible, dropout_p, scale)
     else:  # SDPA has no cap.
-        group, blind = query.size(1) // key.size(1), ~sees.unsqueeze(1)
-        scores = torch.tanh((query @ key.repeat_interleave(group, 1).mT).float() * (scale / softcap)) * softcap
+        key, value, blind = for_each_head(key, query), for_each_head(value, query), ~sees.unsqueeze(1)
+        scores = torch.tanh((query @ key.mT).float() * (scale / softcap)) * softcap
         weights = F.dropout(scores.masked_fill(~(visible | blind), -torch.inf).softmax(-1), dropout_p)
-        out = (weights.to(value.dtype) @ value.repeat_interleave(group, 1)).masked_fill(blind, 0.0)
+        out = (weights.to(value.dtype) @ value).masked_fill(blind, 0.0)
     return out[0].transpose(0, 1).contiguous()
 
 

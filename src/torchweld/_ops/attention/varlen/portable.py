@@ -10,13 +10,13 @@ def attend_where(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor, p: float, scale: float | None = None
 ) -> Tensor:
     """SDPA on `[batch, heads, tokens, size]` with grouped heads, where a query that sees no key gives zeros."""
-    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    key, value = for_each_head(key, query), for_each_head(value, query)
     blind = ~visible.any(-1, keepdim=True)
     out = F.scaled_dot_product_attention(query, key, value, visible | blind, p, scale=scale)
     return out.masked_fill(blind, 0.0)
 
 
-def _for_each_head(grouped: Tensor, query: Tensor) -> Tensor:
+def for_each_head(grouped: Tensor, query: Tensor) -> Tensor:
     return grouped.unsqueeze(2).expand(-1, -1, query.size(1) // grouped.size(1), -1, -1).flatten(1, 2)
 
 

@@ -19,7 +19,7 @@ WIDEST = 65536
 # Finding the maximum of an activation's gradient would read three large tensors twice. Its scale is guessed from some
 # rows instead, with room above, and the rare tensor that exceeds the guess is written again with its exact scale.
 # e5m2 spans 2^30, of which this gives up at most 2^8.
-HEADROOM = 256.0
+HEADROOM = 256
 SAMPLED_FROM = 1 << 24  # Values.
 _SAMPLE_STEP = 61  # A prime, so that the sample meets all positions of a sequence.
 

@@ -179,7 +179,7 @@ def fp8_activation_gradient(
     form = {"ACTIVATION": activation, "GATED": hidden.shape[1] > width}
     tile_kernels.fp8_activation_backward_maximum_kernel(
         _tiles(cdiv(rows, step), width, _SAMPLE_TILE), targets[0], *sources, step,
-        formats.HEADROOM if step > 1 else 1.0, **form, **_SAMPLE_TILE,
+        float(formats.HEADROOM if step > 1 else 1), **form, **_SAMPLE_TILE,
     )  # fmt: skip
     programs, arguments = _tiles(rows, width, _ACTIVATION_TILE), (*targets, _target(outputs[4]), result_scale, *sources)
     tile_kernels.fp8_activation_backward_kernel(programs, *arguments, REPAIR=False, **form, **_ACTIVATION_TILE)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.random import drop
+from torchweld._core.versions import constant_under_compile
 from torchweld._ops.dense.fp8 import formats
 from torchweld._ops.dense.fp8.formats import GRADIENTS, LARGEST, VALUES, matrix_scale
 from torchweld._ops.dense.gated.reference import gated as gate
@@ -16,12 +17,20 @@ from torchweld._ops.norm.layer_norm.reference import add
 _Gradient = tuple[Tensor | None, Tensor | None, Tensor, Tensor | None]
 
 
+@constant_under_compile
+def _range_of_maxima(dtype: torch.dtype) -> tuple[float, float]:
+    """torch.compile 2.11 fails on a global float that two autograd Functions read."""
+    return formats.SMALLEST_MAXIMUM, LARGEST[dtype]
+
+
 def _row_scales(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.abs().amax(1).clamp(min=formats.SMALLEST_MAXIMUM) * (1 / LARGEST[dtype])
+    smallest, largest = _range_of_maxima(dtype)
+    return values.abs().amax(1).clamp(min=smallest) * (1 / largest)
 
 
 def _rounded(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return (values * scale.reciprocal()).clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype)
+    _, largest = _range_of_maxima(dtype)
+    return (values * scale.reciprocal()).clamp(-largest, largest).to(dtype)
 
 
 def _by_rows(values: Tensor) -> tuple[Tensor, Tensor]:
