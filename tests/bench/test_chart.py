@@ -10,7 +10,7 @@ from support import ROOT
 
 pytest.importorskip("matplotlib")
 
-from torchweld._bench import chart
+from torchweld._bench import chart, step_chart
 
 pytestmark = pytest.mark.host
 
@@ -44,7 +44,7 @@ def file(tmp_path):
 def test_it_shows_wins_losses_and_cases_with_no_peer(file):
     assert invoke("chart", file, file.with_suffix(".svg")).exit_code == 0
     assert set(texts(file.with_suffix(".svg"))) >= {
-        "torchweld against each case's fastest peer: ahead in 1, level in 1, behind in 1",
+        "Wall time: behind in 1. Kernel time: ahead in 1, level in 1.",
         "Card®, torch 2.11. No peer: alone",
         f"2.00{TIMES} compile",
         f"0.50{TIMES} cudnn",
@@ -68,12 +68,24 @@ def test_the_name_chooses_the_format(file, name, start):
     assert file.with_name(name).read_bytes().startswith(start)
 
 
-def test_the_readmes_chart_is_that_of_the_recorded_run(tmp_path):
+def test_whole_steps_are_drawn_against_eager_torch_and_labelled_against_the_fastest_peer(file):
+    assert_one_line_error(invoke("chart", "--steps", file, file.with_suffix(".svg")), "no whole step")
+    times = {"torchweld": 10, "eager": 40, "compile": 20, "liger": 8, "torchweld-uncaptured": 1}
+    file.write_text(report(CASES | {"step-one": {"clock": "wall", "us": times}}), encoding="utf-8")
+    (axes,) = step_chart.draw(chart.read_report(file)).axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["one"]
+    assert [bar.get_height() for bar in axes.patches] == pytest.approx([1, 2, 5, 4])
+    assert [text.get_text() for text in axes.texts] == ["", "", "", f"0.80{TIMES}"]
+
+
+@pytest.mark.parametrize(("name", "options"), [("speed.svg", ""), ("steps.svg", "--steps")])
+def test_the_manuals_charts_are_those_of_the_recorded_run(tmp_path, name, options):
     recorded = ROOT / "benchmarks" / "h100.json"
-    assert invoke("chart", recorded, tmp_path / "speed.svg").exit_code == 0
-    drawn = texts(tmp_path / "speed.svg")
-    assert [case for case in json.loads(recorded.read_bytes())["cases"] if case not in " ".join(drawn)] == []
-    assert texts(ROOT / "docs" / "speed.svg") == drawn, "run: torchweld chart benchmarks/h100.json docs/speed.svg"
+    assert invoke("chart", *options.split(), recorded, tmp_path / name).exit_code == 0
+    drawn, cases = texts(tmp_path / name), json.loads(recorded.read_bytes())["cases"]
+    wanted = [case.removeprefix("step-") for case in cases if case.startswith("step-") or not options]
+    assert [case for case in wanted if case not in " ".join(drawn)] == []
+    assert texts(ROOT / "docs" / name) == drawn, f"run: torchweld chart {options} benchmarks/h100.json docs/{name}"
 
 
 def test_the_order_of_keys_does_not_change_the_picture(file):

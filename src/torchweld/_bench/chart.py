@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -89,38 +90,44 @@ def _comparison(name: str, entry: Any) -> Comparison:
     return Comparison(name, clock, {peer: times[peer] / times[OURS] for peer in peers})
 
 
-def render(report: Report, format: str) -> bytes:
-    picture = io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
-        draw(report).savefig(picture, format=format, dpi=150, metadata=_UNDATED[format])
-    return picture.getvalue()
-
-
 def draw(report: Report) -> Figure:
     columns = _columns(report.comparisons)
     height = max(map(len, columns))
     ratios = [ratio for comparison in report.comparisons for ratio in comparison.ratios.values()]
     limits = min(*ratios, 0.6) / 1.2, max(*ratios, 2) * 1.2
 
-    figure = Figure((10, 1.7 + 0.21 * height), layout=ConstrainedLayoutEngine(wspace=0.05, w_pad=0.12, h_pad=0.08))
+    figure = Figure((10, 1.9 + 0.21 * height), layout=ConstrainedLayoutEngine(wspace=0.05, w_pad=0.12, h_pad=0.08))
     for axes, rows in zip(figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True):
         _draw_scale(axes, limits, height)
         _draw_rows(axes, rows)
-    leads = [comparison.lead for comparison in report.comparisons]
-    tally = {
-        "ahead": sum(lead > 1 for lead in leads),
-        "level": leads.count(1),
-        "behind": sum(lead < 1 for lead in leads),
-    }
-    score = ", ".join(f"{outcome} in {count}" for outcome, count in tally.items() if count)
     unmatched = f". No peer: {', '.join(report.without_peer)}" if report.without_peer else ""
-    title = f"{OURS} against each case's fastest peer: {score}\n{report.setting}{unmatched}"
+    title = f"{OURS} against each case's fastest peer\n{_score(report.comparisons)}\n{report.setting}{unmatched}"
     figure.suptitle(title, fontsize=11, linespacing=1.5, wrap=True)
     kinds = {_kind(peer) for comparison in report.comparisons for peer in comparison.ratios}
     bars = [Patch(color=_WIN, label="ahead of the fastest peer"), Patch(color=_LOSS, label="behind it")]
     marks = [Line2D([], [], **_MARK | mark) for kind, mark in _MARKS.items() if kind in kinds]
     figure.legend(handles=[*bars, *marks], loc="outside lower center", ncols=6, frameon=False)
     return figure
+
+
+def render(report: Report, format: str, figure_of: Callable[[Report], Figure] = draw) -> bytes:
+    picture = io.BytesIO()
+    with matplotlib.rc_context(_STYLE):
+        figure_of(report).savefig(picture, format=format, dpi=150, metadata=_UNDATED[format])
+    return picture.getvalue()
+
+
+def _score(comparisons: list[Comparison]) -> str:
+    """Each clock has a tally of its own, since a win by kernel time may be a loss by wall time."""
+    scores = []
+    for clock, heading in _CLOCKS.items():
+        leads = [comparison.lead for comparison in comparisons if comparison.clock == clock]
+        tally = {"ahead": sum(lead > 1 for lead in leads), "level": leads.count(1)}
+        tally["behind"] = sum(lead < 1 for lead in leads)
+        if leads:
+            counts = ", ".join(f"{outcome} in {count}" for outcome, count in tally.items() if count)
+            scores.append(f"{heading}: {counts}.")
+    return " ".join(scores)
 
 
 def _kind(peer: str) -> str:
