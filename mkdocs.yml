@@ -6,6 +6,7 @@ use_directory_urls: false  # So that site/ can be read with no server.
 
 nav:
   - Start: index.md
+  - Which options to use: options.md
   - Accelerate: accelerate.md
   - Fine-tuning: fine-tuning.md
   - LoRA: lora.md
