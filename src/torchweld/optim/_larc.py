@@ -30,7 +30,9 @@ def _larc(p: Any, g: Any, state: Any, t: Any, h: Any, on: Any) -> tuple[Any, Any
 def _of_the_inner_optimizer(name: str) -> Any:
     """Lightning tells an optimizer by a protocol, and since Python 3.12 protocols do not see `__getattr__`."""
     return property(
-        lambda larc: getattr(larc.optimizer, name), lambda larc, value: setattr(larc.optimizer, name, value)
+        lambda larc: getattr(larc.optimizer, name),
+        lambda larc, value: setattr(larc.optimizer, name, value),
+        doc=f"The inner optimizer's `{name}`.",
     )
 
 
