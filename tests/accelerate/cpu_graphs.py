@@ -8,6 +8,14 @@ from torchweld._accelerate.replay.cuda import Recorder
 from torchweld._ops.attention.ranged import portable
 
 
+def _written(func, args):
+    if func is torch.ops.aten.native_batch_norm.default:  # Its schema hides that it updates the running statistics.
+        return list(filter(torch.is_tensor, args[3:5]))
+    return [
+        arg for arg, about in zip(args, func._schema.arguments, strict=False) if about.is_write and torch.is_tensor(arg)
+    ]
+
+
 class _RecordedOps(TorchDispatchMode):
     """Like a graph, it repeats the same ops on the same memory. Like a capture, recording leaves no trace."""
 
@@ -27,8 +35,7 @@ class _RecordedOps(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
-        if func._schema.is_mutable and torch.is_tensor(args[0]):
-            self.overwritten.append((args[0].data, args[0].data.clone()))
+        self.overwritten += [(tensor.data, tensor.data.clone()) for tensor in _written(func, args)]
         result = func(*args, **kwargs or {})
         if "empty" in func._opname:
             result.zero_()

@@ -298,3 +298,30 @@ def test_memory_does_not_grow_with_the_number_of_sizes():
         assert all(ran(model, "replayed")) == graphs
         del model
     assert peaks[1] <= 1.1 * peaks[0], (peaks, reserved)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(4),
+        lambda: nn.InstanceNorm1d(4, track_running_stats=True),
+        lambda: torch.ao.quantization.FusedMovingAvgObsFakeQuantize(),
+    ],
+    ids=["batch", "instance", "observer"],
+)
+@pytest.mark.usefixtures("quietly")
+def test_a_capture_does_not_update_running_statistics_once_more(make):
+    class Tracked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.tracker, self.down = nn.Linear(8, 12), make(), nn.Linear(12, 8)
+
+        def forward(self, x):
+            return x + self.down(F.gelu(self.tracker(self.up(x))))
+
+    models = twins(nn.Sequential(Tracked(), Tracked()).to(DEVICE))
+    for size, rows in ((1, 2), (5, 3), (9, 3)):
+        x = randn(rows, 4, 8) * size
+        for model in models:
+            model(x).sum().backward()
+    torch.testing.assert_close(*(model.state_dict() for model in models))

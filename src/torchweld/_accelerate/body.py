@@ -13,6 +13,9 @@ from torchweld._accelerate.graph.layer_graph import is_step
 from torchweld._accelerate.graph.shapes import fake
 from torchweld._accelerate.rehearsal import rehearsed_at_first
 
+# Nothing in their names says that they write to buffers.
+_WITH_RUNNING_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm", "fused_moving_avg_obs_fake_quant"}
+
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
     """With the nodes themselves."""
@@ -44,6 +47,10 @@ def _runs_outside(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and _runs_outside(node.args[0])
     return is_step(node) and hasattr(node.target, "runs_outside_graphs")
+
+
+def _may_update_statistics(node: Node) -> bool:
+    return node.kwargs.get("training") is True or ops.op_of(node) in _WITH_RUNNING_STATISTICS
 
 
 def _obstacle(inputs: Sequence[Node], nodes: Collection[Node], outputs: Sequence[Any]) -> str | None:
@@ -89,7 +96,6 @@ class Body:
         self.arguments = [index for index in range(len(inputs)) if is_tensor[index] and not stays[index]]
         self.numbers = [index for index in range(len(inputs)) if not is_tensor[index]]
         self.obstacle = _obstacle(inputs, inside, outputs) if self.arguments else "it takes no tensor"
-        updates_statistics = any(node.kwargs.get("training") is True for node in inside) or "batch_norm" in map(
-            ops.op_of, inside
+        self.has_effects = any(map(_may_update_statistics, inside)) or any(
+            node.meta.get("overwritten") for node in inputs
         )
-        self.has_effects = updates_statistics or any(node.meta.get("overwritten") for node in inputs)
