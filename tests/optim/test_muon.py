@@ -41,6 +41,7 @@ GRADIENTS = {
     "rank one": lambda shape: randn(shape[0], 1) * randn(1, shape[1]),
     "constant": lambda shape: torch.full(shape, 0.3, device=DEVICE),
     "few columns": lambda shape: randn(*shape) * (torch.arange(shape[1], device=DEVICE) < 20),
+    "one column": lambda shape: randn(*shape) * (torch.arange(shape[1], device=DEVICE) == 3),
     "zero": lambda shape: torch.zeros(shape, device=DEVICE),
     "huge": lambda shape: randn(*shape) * 1e12,
     "below eps": lambda shape: randn(*shape) * 1e-11,
@@ -79,8 +80,13 @@ def test_one_triangle_products(shape, monkeypatch, poison):
         assert (ours - exact).norm() <= 2 * (direction(torch.optim.Muon, gradient) - exact).norm()
 
 
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_a_tall_gradient_with_few_rows(rows):
+    assert_as_accurate_as_torch(randn(768, 512) * (torch.arange(768, device=DEVICE)[:, None] < rows))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["random", "one spike", "rank one", "constant", "few columns"])
+@pytest.mark.parametrize("name", ["random", "one spike", "rank one", "constant", "few columns", "one column"])
 def test_large_matrices(name):
     assert_as_accurate_as_torch(GRADIENTS[name]((1024, 2560)))
 

@@ -1,8 +1,8 @@
 """Orthogonalizes a batch of matrices by the Newton-Schulz iteration `X ← (a + b R + c R²) X`, where `R = X Xᵀ`.
 
-A wide matrix takes several steps on its small Gram matrix R alone, and only then has their product applied to it.
-Rounding gives R small negative eigenvalues, which each such step multiplies by a². So it runs in fp16, which has three
-more bits than bf16, and starts again from X before they can matter.
+A wide matrix takes two steps on its small Gram matrix R alone, and only then has their product applied to it. That
+product is near a² on small singular values and near 1 on large ones, so its rounding errors grow by a² on the large.
+It therefore runs in fp16, which has three more bits than bf16. A third step would be less accurate than torch.
 """
 
 import functools
@@ -19,7 +19,6 @@ from torchweld._core.products import accumulates_in_fp16, batched_product_
 BATCH_VALUES = 2**28
 _GRAM_ASPECT = 1.5  # The two forms cost the same on a square matrix.
 _LEAST_GRAM = 512  # On smaller matrices, launches take more time than products.
-_MOST_GRAM_STEPS, _MOST_GROWTH = 3, 200.0
 _LEAST_TRIANGLE = 1024  # On smaller matrices, cuBLAS's whole product is as fast.
 
 
@@ -36,14 +35,12 @@ def staging_dtypes(device: torch.device, dtype: torch.dtype) -> tuple[torch.dtyp
     return torch.bfloat16, torch.bfloat16 if accumulates_in_fp16(device, torch.float16) else torch.float16
 
 
-def _runs(iteration: Iteration, short: int, long: int, dtype: torch.dtype) -> list[int]:
-    """The steps between restarts. A long run errs on large singular values, so it comes before they grow."""
-    pays = short >= _LEAST_GRAM and long >= _GRAM_ASPECT * short
-    longest = _MOST_GRAM_STEPS if pays and dtype == torch.float16 else 1
-    while abs(iteration.coefficients[0]) ** (2 * longest - 2) > _MOST_GROWTH:
-        longest -= 1
-    count = -(-iteration.steps // longest)
-    return [(iteration.steps + index) // count for index in reversed(range(count))]
+def _runs(steps: int, short: int, long: int, dtype: torch.dtype) -> list[int]:
+    """The steps between restarts from X. An odd step errs least between two pairs."""
+    if short < _LEAST_GRAM or long < _GRAM_ASPECT * short or dtype != torch.float16:
+        return [1] * steps
+    pairs = [2] * (steps // 2)
+    return pairs[:1] + [1] * (steps % 2) + pairs[1:]
 
 
 def _normalize(out: Tensor, matrices: Tensor, eps: float) -> None:
@@ -88,7 +85,7 @@ def _orthogonalize_batch(staged: Tensor, result: Tensor, iteration: Iteration) -
 
         normalize = kernels.normalize
         product = kernels.symmetric_product if _takes_triangles(result) else product
-    runs = _runs(iteration, min(rows, columns), max(rows, columns), result.dtype)
+    runs = _runs(iteration.steps, min(rows, columns), max(rows, columns), result.dtype)
     # The two buffers take turns, and start so that the last product lands in `result`.
     spare = torch.empty_like(result)
     current, following = (spare, result) if len(runs) % 2 else (result, spare)
