@@ -269,6 +269,22 @@ def test_a_layer_that_keeps_the_gpu_busy_runs_uncaptured(limit, size, monkeypatc
     assert_runs_uncaptured(Net(), "keeps the GPU busy")
 
 
+@pytest.mark.filterwarnings("ignore:.*FP8")
+@pytest.mark.parametrize("checkpointing", [None, False])
+def test_in_fp8_only_the_first_half_of_such_layers_is_replayed(checkpointing, monkeypatch):
+    monkeypatch.setattr(replayer, "MOST_FLOPS", 6 * 4 * 16 * 16 * 3 * 8 - 1)
+    models, grads = twins(Net(depth=4), fp8=True), []
+    with pytest.warns(UserWarning, match="keeps the host ahead"):
+        for model in models:
+            torch.manual_seed(0)
+            model.checkpointing = checkpointing
+            for _ in range(3):
+                model(*batch(8)).backward()
+            grads.append([param.grad for param in model.parameters()])
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
+    assert ran(models[0], "replayed") == [True, True, False, False]
+
+
 def test_little_memory_runs_uncaptured(monkeypatch):
     monkeypatch.setattr(Recorder, "room", lambda self: 1000)
     assert_runs_uncaptured(Net(), "too little memory")

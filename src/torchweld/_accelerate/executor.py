@@ -29,10 +29,7 @@ class Executor:
         self.options = options
         self.layers: weakref.WeakSet[Module] = weakref.WeakSet()
         self._packer = Packer(options.graphs)
-        layers = self.layers
-        self._replayer = Replayer(
-            lambda: sum(p.nbytes for layer in layers for p in layer.parameters() if p.requires_grad)
-        )
+        self._replayer = Replayer(self.layers, options.fp8)
         self._said: set[tuple[str, str]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchweld._accelerate.packing.tokens import Visibility
+from torchweld._accelerate.packing.visibility import Visibility
 
 _IGNORED = -100
 

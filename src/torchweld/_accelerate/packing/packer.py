@@ -9,14 +9,8 @@ from torch import Tensor
 
 from torchweld._accelerate.packing import Unpackable
 from torchweld._accelerate.packing.labels import scores_padding
-from torchweld._accelerate.packing.tokens import (
-    LostGradients,
-    Tokens,
-    Visibility,
-    identity_of,
-    read_mask,
-    without_padding,
-)
+from torchweld._accelerate.packing.tokens import LostGradients, Tokens, identity_of
+from torchweld._accelerate.packing.visibility import Visibility, read_mask, without_padding
 
 _FIXED_SHAPES = 2
 

@@ -1,12 +1,11 @@
-"""Which positions of a padded batch are real tokens, where each goes in the packed row, and which keys each sees."""
+"""Which positions of a padded batch are real tokens, and where each goes in the packed row."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchweld._accelerate.packing import Unpackable
 from torchweld._ops.dense.take_rows.api import take_rows_into
 
 _SCORED_PADDING = (
@@ -33,9 +32,9 @@ def identity_of(tensor: Tensor) -> tuple[Any, ...]:
     )
 
 
-def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.from_numpy(array.astype(np.int32)).to(device, non_blocking=True)
+        return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class LostGradients:
@@ -67,13 +66,15 @@ class Tokens:
 
     def __init__(self, real: np.ndarray, lost: LostGradients) -> None:
         self.real, self.shape, self.lost = real, real.shape, lost
-        positions = np.flatnonzero(real)
-        self.count, self._has_padding = bucket(len(positions)), len(positions) < real.size
-        places = np.where(real.ravel(), np.cumsum(real) - 1, -1)
-        filler = 0, self.count - len(positions)
-        maps = np.pad(positions, filler, "edge"), np.pad(positions, filler, constant_values=-1), places
-        maps_on_device = _to_device(np.concatenate(maps), lost.flag.device)
-        self._sources, self._positions, self._places = maps_on_device.split([self.count, self.count, real.size])
+        positions = real.ravel().nonzero()[0]
+        used, count = len(positions), bucket(len(positions))
+        self.count, self._has_padding = count, used < real.size
+        maps = np.full(2 * count + real.size, -1, np.int32)
+        maps[:used] = maps[count : count + used] = positions
+        maps[used:count] = positions[-1]
+        maps[2 * count :][positions] = np.arange(used)
+        on_device = to_device(maps, lost.flag.device)
+        self._sources, self._positions, self._places = on_device.split_with_sizes([count, count, real.size])
         self._tables: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def pack(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
@@ -129,54 +130,3 @@ class Unpack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.tokens.pack_gradient(grad), None
-
-
-class Visibility(NamedTuple):
-    """As `[batch, length]` on the host: whether each position is real, and the first and last key that it sees."""
-
-    real: np.ndarray
-    first: np.ndarray
-    last: np.ndarray
-
-    @property
-    def is_causal(self) -> bool:
-        return bool((self.last <= np.arange(self.real.shape[1]))[self.real].all())
-
-    def ranges(self, count: int, device: torch.device) -> Tensor:
-        """As `ranged_attention` takes them."""
-        places = (np.cumsum(self.real) - 1).reshape(self.real.shape)
-        start, last = (np.take_along_axis(places, key, 1)[self.real] for key in (self.first, self.last))
-        keys = np.arange(len(start))
-        # A key's queries lie between the first whose range reaches it and the last whose range has begun by then.
-        first_query = np.searchsorted(np.maximum.accumulate(last), keys)
-        query_end = np.searchsorted(np.minimum.accumulate(start[::-1])[::-1], keys, side="right")
-        # The filler sees the last key, so that its result is not zero. It has no gradient to give that key.
-        filler = np.tile([[len(keys) - 1], [len(keys)], [0], [0]], count - len(keys))
-        return _to_device(np.hstack([np.stack([start, last + 1, first_query, query_end]), filler]), device)
-
-
-def without_padding(batch: int, length: int, is_causal: bool) -> Visibility:
-    last = np.arange(length) if is_causal else np.full(length, length - 1)
-    return Visibility(np.ones((batch, length), bool), np.zeros((batch, length), int), np.tile(last, (batch, 1)))
-
-
-def read_mask(mask: Tensor, batch: int, length: int) -> Visibility:
-    """A real token is one that sees itself. Reading the mask waits for the device."""
-    mask = mask[(None,) * (4 - mask.dim())]
-    if mask.shape[1] != 1 or mask.requires_grad or mask.shape[3] != length:
-        raise Unpackable("its attention has a bias, or a mask for each head")
-    mask = mask[:, 0].expand(batch, length, length)
-    visible = mask if mask.dtype == torch.bool else mask == 0
-    real = visible.diagonal(dim1=1, dim2=2)
-    stray = visible & ~real[:, None]
-    if mask.dtype != torch.bool:
-        stray |= ~visible & (mask > torch.finfo(mask.dtype).min / 2)
-    flags = visible.view(torch.uint8)
-    summary = torch.stack([real, stray.any(2), visible.sum(2), flags.argmax(2), flags.flip(2).argmax(2)])
-    is_real, strays, count, first, from_end = summary.cpu().numpy()
-    visibility = Visibility(is_real.astype(bool), first, length - 1 - from_end)
-    places = np.cumsum(is_real, 1)
-    between = np.take_along_axis(places, visibility.last, 1) - np.take_along_axis(places, first, 1) + 1
-    if not visibility.real.any() or strays[visibility.real].any() or (between != count)[visibility.real].any():
-        raise Unpackable("its attention mask does not give each real token one run of real keys, or is a bias")
-    return visibility

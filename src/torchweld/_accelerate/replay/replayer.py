@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from torchweld._accelerate.replay import Uncapturable
 from torchweld._accelerate.replay.cuda import Recorder
@@ -35,14 +36,16 @@ class Replayer:
     """Serves the repeated layers of one model.
 
     Args:
-        trainable_bytes: Of all those layers.
+        layers: All those layers.
+        in_fp8: Their products run in FP8, which takes the GPU less time and the host more.
     """
 
-    def __init__(self, trainable_bytes: Callable[[], int]) -> None:
-        self._trainable_bytes = trainable_bytes
+    def __init__(self, layers: "weakref.WeakSet[Module]", in_fp8: bool) -> None:
+        self._layers, self._in_fp8 = layers, in_fp8
+        self._leading: set[object] = set()
         self._lanes: dict[Any, list[Lane]] = collections.defaultdict(list)
         self._shapes: dict[Any, set[Any]] = collections.defaultdict(set)
-        self._weighed: weakref.WeakSet[object] = weakref.WeakSet()
+        self._is_heavy: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
         self._changes = 0.0
         self._stopped: str | None = None
         self._thread, self._lock = _Threads(), threading.RLock()
@@ -55,10 +58,12 @@ class Replayer:
 
     def run(self, layer: object, kind: object, job: Job) -> Sequence[Tensor]:
         """Raises `Uncapturable` before it has changed anything. Like layers have the same `kind`."""
-        if job.body not in self._weighed:
-            self._weigh(job)
+        if (is_heavy := self._is_heavy.get(job.body)) is None:
+            is_heavy = self._is_heavy[job.body] = self._weigh(job)
         if reason := job.body.obstacle or Recorder.obstacle(job.first):
             raise Uncapturable(reason)
+        if is_heavy and not self._leads(layer):
+            raise Uncapturable("replaying the layers before it keeps the host ahead, and graphs would cost memory")
         if saved_tensor_hooks() is not None or is_recomputing():
             return self._run_checkpointed(layer, job)
         if self._stopped:
@@ -72,12 +77,26 @@ class Replayer:
         forward.result = Result(results[0], link, job.tokens)
         return results
 
-    def _weigh(self, job: Job) -> None:
-        """The first call decides for good, since memory for both ways would add up. Packed batches vary too much."""
-        self._weighed.add(job.body)
-        is_large = job.first.nbytes > MOST_BYTES or (job.first.dim() <= 3 and job.flops() > MOST_FLOPS)
-        if job.tokens is None and is_large:
+    def _weigh(self, job: Job) -> bool:
+        """Whether it is so heavy that only the leading layers are worth replaying. Heavier ones get an obstacle.
+
+        The first call decides for good, since memory for both ways would add up. Packed batches vary too much.
+        """
+        if job.tokens is not None:
+            return False
+        weight = job.flops() / MOST_FLOPS if job.first.dim() <= 3 else 0.0
+        if job.first.nbytes > MOST_BYTES or weight > (2 if self._in_fp8 else 1):
             job.body.obstacle = "it keeps the GPU busy anyway, and copying results out of a graph would slow it"
+        return weight > 1
+
+    def _leads(self, layer: object) -> bool:
+        """Whether it is in the first half of the layers to be called."""
+        if 2 * len(self._leading) < len(self._layers):
+            self._leading.add(layer)
+        return layer in self._leading
+
+    def _trainable_bytes(self) -> int:
+        return sum(param.nbytes for layer in self._layers for param in layer.parameters() if param.requires_grad)
 
     def _place(self, layer: object, kind: Any, job: Job) -> tuple[Forward, int]:
         forward = self._thread.forwards.get((kind, job.shapes[0]))
