@@ -110,8 +110,21 @@ def test_the_norms_compile_to_one_graph(backend):
     def twice(x):
         return norms.FusedLayerNormAffineFunction.apply(norm(x).sin(), norm.weight, norm.bias, (8,), 0.1, False)
 
+    torch.compiler.reset()  # Or the other backend's graph would be used again.
     compiled = torch.compile(twice, backend="aot_eager", fullgraph=True)
     assert_close(with_gradients(compiled(x), x, norm.weight), with_gradients(twice(x), x, norm.weight))
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "sigmoid"])
+def test_the_mlps_function_compiles(activation):
+    model, x = mlp.MLP([5, 7, 3], True, activation).to(DEVICE), randn(4, 5, grad=True)
+
+    def run(x):
+        return mlp.MlpFunction.apply(model.bias, model.activation, x, *model.weights, *model.biases)
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="aot_eager")
+    assert_close(*(with_gradients(function(x), x, *model.weights) for function in (compiled, run)))
 
 
 @pytest.mark.parametrize(("activation", "bias"), [("relu", True), ("relu", False), ("sigmoid", True), ("none", True)])

@@ -4,7 +4,7 @@ from torchweld._core.backend import use_kernels
 from torchweld._core.checks import check_choice, check_float, check_operand, check_probability
 from torchweld._core.collectives import Group, has_ranks, place_in, stacked_over_ranks
 from torchweld._core.convolution import convolve
-from torchweld._core.library import dtype_of, refuse_double_backward
+from torchweld._core.library import dtype_of, refuse_double_backward, unaliased
 from torchweld._core.portable import is_known, move_axis, refuse_scripting
 from torchweld._core.precision import autocast_dtype, compute_dtype, upcast
 from torchweld._core.products import add_product_, as_matrix, input_gradient, product, product_into
@@ -131,6 +131,7 @@ __all__ = [
     "stacked_over_ranks",
     "truncate",
     "trust_ratio",
+    "unaliased",
     "upcast",
     "upload",
     "use_kernels",

@@ -1,6 +1,7 @@
 """Converted models of many architectures give the results of their unconverted twins, and little is left to torch."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -102,12 +103,15 @@ def test_packed_and_replayed_they_equal_the_twins(name, record):
 @pytest.mark.usefixtures("captures")
 @pytest.mark.parametrize("name", each(PACKED, ["GPT-2"]))
 def test_other_lengths_are_packed_and_replayed_too(name):
+    waits = name == "Falcon"  # It indexes by a list.
+    if waits:
+        warnings.filterwarnings("ignore", "torchweld runs a layer uncaptured")
     plain = build(name)
     models = torchweld.accelerate(copy.deepcopy(plain), pack=True, graphs=True), plain
     for length in (7, 9, 12):
         assert_same_gradients(models, text(length))
         assert all(ran(models[0], "packed"))
-        assert all(ran(models[0], "replayed")) or name == "Falcon"  # It indexes by a list, which waits for the GPU.
+        assert all(ran(models[0], "replayed")) or waits
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -241,6 +241,15 @@ def test_autocast_gives_the_dtypes_and_values_of_torch(case, backend):
         assert (result - exact[name]).norm() <= allowed, name
 
 
+@pytest.mark.parametrize("name", ["embedding", "embedding_bag", "filter_gradient", "quantize"])
+def test_a_reference_with_its_own_backward_compiles(name, monkeypatch):
+    monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
+    torch.compiler.reset()
+    case, inputs = CASES[name], small_inputs(CASES[name])
+    expected, upstream = evaluate(case.ours, inputs)
+    torch.testing.assert_close(evaluate(torch.compile(case.ours, backend="aot_eager"), inputs, upstream)[0], expected)
+
+
 @every_case
 @pytest.mark.kernels
 @pytest.mark.sampled(one_in=10)

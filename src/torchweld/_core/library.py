@@ -192,6 +192,14 @@ def distinct(*tensors: Any) -> Any:
     ]
 
 
+def unaliased(out: Tensor) -> Tensor:
+    """For a Function's output that a cast or an in-place op may have handed on, and that so has two names.
+
+    torch.compile 2.11 gives such an output a gradient of zeros.
+    """
+    return out.clone() if torch.compiler.is_compiling() else out
+
+
 def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mlp_cuda
-from torchweld._interop import refuse_double_backward, refuse_scripting
+from torchweld._interop import refuse_double_backward, refuse_scripting, unaliased
 from torchweld.functional import mlp
 
 _CODES = {"none": 0, "relu": 1, "sigmoid": 2}
@@ -21,7 +21,7 @@ class MlpFunction(torch.autograd.Function):
         out, workspace = mlp_cuda.forward(bias, activation, args)
         ctx.save_for_backward(out, workspace, *args)
         ctx.bias, ctx.activation = bias, activation
-        return out
+        return unaliased(out)
 
     @staticmethod
     def backward(ctx: Any, grad_o: Tensor) -> tuple[Tensor | None, ...]:

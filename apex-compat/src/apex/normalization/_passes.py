@@ -15,6 +15,7 @@ from torchweld._interop import (
     norm_forward,
     reference_norm,
     refuse_double_backward,
+    unaliased,
     upcast,
     use_kernels,
 )
@@ -58,7 +59,7 @@ def forward(
     rows = upcast(input).reshape(math.prod(input.shape[:-dims]), math.prod(input.shape[-dims:]))
     mean = rows.mean(1) if center else rows.new_zeros(len(rows))
     scale = ((rows - mean[:, None]).square().mean(1) + eps).rsqrt()
-    return reference_norm(input, weight, bias, dims, eps, center, dtype), torch.stack([mean, scale], 1)
+    return unaliased(reference_norm(input, weight, bias, dims, eps, center, dtype)), torch.stack([mean, scale], 1)
 
 
 def apart(out: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.library import Function, operator
+from torchweld._core.library import Function, operator, unaliased
 from torchweld._ops.blocksparse.small_float.reference import RUN
 
 
@@ -33,7 +33,7 @@ class Transform(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, transform: Callable[..., Tensor], forward: Any, backward: Any) -> Tensor:
         ctx.transform, ctx.options = transform, backward
-        return input.view_as(input) if forward is None else transform(input, *forward)
+        return input.view_as(input) if forward is None else unaliased(transform(input, *forward))
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.library import Function, allocate_like, operator, refuse_double_backward
+from torchweld._core.library import Function, allocate_like, operator, refuse_double_backward, unaliased
 from torchweld._core.precision import compute_dtype, upcast
 from torchweld._engine.in_backward import update_in_backward
 from torchweld._engine.row_update import RowGradient
@@ -189,6 +189,7 @@ class Lookup(Function):
             )  # fmt: skip
         else:
             out, (*saved,) = reference.lookup(weight, ids, offsets, layout, scales, options)
+            out = unaliased(out)
         ctx.save_for_backward(weight if ctx.needs_input_grad[1] else None, scales, *saved)
         ctx.shape, ctx.dtype, ctx.padding, ctx.route = weight.shape, weight.dtype, options.padding, route
         return out

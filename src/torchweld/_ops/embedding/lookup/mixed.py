@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_kernels
-from torchweld._core.library import Function, allocate_like, operator, refuse_double_backward
+from torchweld._core.library import Function, allocate_like, operator, refuse_double_backward, unaliased
 from torchweld._core.precision import compute_dtype
 from torchweld._engine.row_update import RowGradient
 from torchweld._ops.embedding.lookup import reference
@@ -70,6 +70,7 @@ class MixedLookup(Function):
             )  # fmt: skip
         else:
             out, (*saved, _) = reference.mixed_lookup(weights, ids, offsets, layout, scales, options, plan)
+            out = unaliased(out)
         ctx.save_for_backward(scales, *saved, *(weights if ctx.needs_input_grad[0] else ()))
         ctx.plan, ctx.routes, ctx.dtypes = plan, routes, [weight.dtype for weight in weights]
         return out
