@@ -106,6 +106,7 @@ def run_rare_forms(device, dtype):
     make = Maker(device, dtype)
     query, visible = make(2, 2, 16, 64), torch.ones(16, 16, dtype=torch.bool, device=device)
     attend_if_faster(query, query, query, visible, 0.1).sum().backward()
+    attend_if_faster(query, query, query).sum().backward()
     query, layout = make(1, 1, 64, 128), torch.ones(1, 1, dtype=torch.bool, device=device)
     masks, lengths = torch.ones(1, 64, 64, dtype=torch.bool, device=device), torch.tensor([50], device=device)
     functional.block_sparse_attention(

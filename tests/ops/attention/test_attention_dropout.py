@@ -1,6 +1,7 @@
 """Attention's dropout, and our kernels in the place of SDPA."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import torchweld
 from torchweld import nn
 from torchweld._bench.accuracy import check_error
+from torchweld._core.cards import card_of
 from torchweld._core.random import draw_seed
 from torchweld._ops.attention.softmax.reference import probabilities
 from torchweld._ops.attention.varlen.batched import attend_if_faster
@@ -73,6 +75,36 @@ def test_equals_the_formula(queries, keys, key_heads, mask_shape, is_causal, tok
         ours = results(attend_if_faster, HALF, enable_gqa=True)
     assert OPS.attention_backward.default in seen.calls
     for index, outcomes in enumerate(zip(ours, results(formula, HALF), results(formula, torch.float64), strict=True)):
+        check_error(f"result {index}", outcomes[0].to(HALF), *outcomes[1:])
+
+
+class SelfAttention(torch.nn.Module):
+    def __init__(self, is_causal):
+        super().__init__()
+        self.is_causal, self.norm = is_causal, torch.nn.LayerNorm(8)
+
+    def forward(self, query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=self.is_causal, enable_gqa=True)
+
+
+@pytest.mark.parametrize(("length", "key_heads"), [(65, 2), (197, 1)])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("spread", [1, 4])
+@pytest.mark.combinations
+def test_a_converted_layer_attends_short_sequences_on_our_kernels(length, key_heads, is_causal, spread, poison):
+    tensors = [spread * randn(2, length, heads, 64, dtype=HALF).transpose(1, 2) for heads in (2, key_heads, key_heads)]
+
+    def results(function, dtype):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in tensors]
+        torch.manual_seed(1)
+        return with_gradients(function(*leaves).float(), *leaves)
+
+    with OperatorCalls() as seen:
+        ours = results(torchweld.accelerate(SelfAttention(is_causal)), HALF)
+    if card_of(DEVICE).capability == 90:
+        assert OPS.attention_backward.default in seen.calls
+    plain = functools.partial(formula, mask=None, p=0.0, is_causal=is_causal)
+    for index, outcomes in enumerate(zip(ours, results(plain, HALF), results(plain, torch.float64), strict=True)):
         check_error(f"result {index}", outcomes[0].to(HALF), *outcomes[1:])
 
 

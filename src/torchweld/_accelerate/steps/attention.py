@@ -15,7 +15,7 @@ from torchweld._ops.attention.rotary import reference
 from torchweld._ops.attention.rotary.autograd import Rotary
 from torchweld._ops.attention.rotary.reference import Pairing
 from torchweld._ops.attention.softmax.api import masked_softmax
-from torchweld._ops.attention.varlen.batched import attend_if_faster
+from torchweld._ops.attention.varlen.batched import attend_if_faster, wins_without_dropout
 from torchweld._transformer.attention import attend, attend_heads
 
 
@@ -38,9 +38,11 @@ def attention(
     enable_gqa: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Torch's SDPA, or with dropout ours, where that is faster."""
+    """Torch's SDPA, or ours where that is faster."""
     query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
-    out = attend_if_faster(query, key, value, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa) if p else None
+    out = None
+    if p or wins_without_dropout(query, key, mask, is_causal):
+        out = attend_if_faster(query, key, value, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if out is None:
         out = F.scaled_dot_product_attention(query, key, value, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return out

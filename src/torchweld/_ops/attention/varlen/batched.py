@@ -1,9 +1,10 @@
-"""Our kernels in the place of torch's SDPA, where they are faster: in 16 bits, with dropout and narrow heads."""
+"""Our kernels in the place of torch's SDPA, where they are faster: in 16 bits, on narrow heads."""
 
 import torch
 from torch import Tensor
 
 from torchweld._core.backend import use_dot_kernels
+from torchweld._core.cards import card_of
 from torchweld._core.library import distinct
 from torchweld._core.precision import autocast_dtype
 from torchweld._core.random import draw_seed
@@ -11,6 +12,8 @@ from torchweld._core.versions import constant_under_compile
 from torchweld._ops.attention.varlen.autograd import Attention
 
 _WIDE_LOAD = 16  # Elements. Triton loads widely only from what it knows to be a multiple of this.
+# The lengths at which we beat cuDNN with no dropout, by whether attention is causal.
+_FASTER_LENGTHS = {False: range(32, 385), True: range(32, 578)}
 
 
 @constant_under_compile
@@ -40,6 +43,14 @@ def _mask_suits(mask: Tensor, shape: tuple[int, ...], device: torch.device) -> b
     return mask.shape[-1] == shape[3] and all(size == 1 or size == full for size, full in pairs)
 
 
+def wins_without_dropout(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+    """cuDNN's backward has passes before and after its products, which weigh much on short sequences."""
+    if mask is not None or torch.compiler.is_compiling() or query.dim() != 4 or key.dim() != 4 or query.shape[3] != 64:
+        return False
+    is_self_attention = query.shape[2] == key.shape[2]
+    return is_self_attention and key.shape[2] in _FASTER_LENGTHS[is_causal] and card_of(query.device).capability == 90
+
+
 def attend_if_faster(
     query: Tensor,
     key: Tensor,
@@ -52,7 +63,7 @@ def attend_if_faster(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """`scaled_dot_product_attention`, or None where torch's should run. That also reports any bad argument."""
-    if not (0 < dropout_p < 1 and (scale is None or scale > 0) and _suit(query, key, value, enable_gqa)):
+    if not (0 <= dropout_p < 1 and (scale is None or scale > 0) and _suit(query, key, value, enable_gqa)):
         return None
     if attn_mask is not None:
         shape = *query.shape[:3], key.shape[2]
@@ -62,5 +73,8 @@ def attend_if_faster(
     # The result and the gradients get the query's order of batch and tokens, so that no caller has to copy them.
     tokens_first = not torch.compiler.is_compiling() and query.stride(2) > query.stride(0)
     scale = query.shape[3] ** -0.5 if scale is None else scale * 1.0
-    seed, options = draw_seed(query.device), (tokens_first, scale, bool(is_causal), dropout_p)
+    seed, options = (
+        draw_seed(query.device) if dropout_p else None,
+        (tokens_first, scale, bool(is_causal), dropout_p * 1.0),
+    )
     return Attention.apply(*distinct(query, key, value), None, None, attn_mask, seed, *options)

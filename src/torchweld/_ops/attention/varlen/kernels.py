@@ -20,6 +20,20 @@ from torchweld._ops.attention.varlen.flash_kernels import (
 )
 from torchweld._ops.attention.varlen.reference import noise_levels
 
+# For heads of 64 with no bounds, mask or dropout: queries, keys, warps, stages and registers. The second is if causal.
+_BARE_TILES = {
+    attention_forward_kernel: ((64, 64, 4, 2, 128), (64, 64, 4, 2, 128)),
+    attention_backward_query_kernel: ((64, 32, 4, 3, 128), (64, 32, 4, 3, 128)),
+    attention_backward_key_value_kernel: ((32, 64, 4, 3, 128), (32, 64, 4, 3, 168)),
+}
+
+
+@functools.cache
+def _bare_tiling(kernel: Kernel, is_causal: bool) -> dict[str, int]:
+    queries, keys, warps, stages, registers = _BARE_TILES[kernel][is_causal]
+    options = {"num_warps": warps, "num_stages": stages, **register_limit(registers)}
+    return {"QUERIES": queries, "KEYS": keys, "BLOCK": 64, **options}
+
 
 @functools.cache
 def _tiling(size: int, itemsize: int, kernel: Kernel, plain: bool) -> dict[str, int]:
@@ -52,6 +66,7 @@ class _Problem:
         else:
             self.sequences, self.tokens, self.key_tokens = len(query_bounds) - 1, shape[0], key_shape[0]
         self.plain = not self.packed and visible is None
+        self.bare = self.plain and seed is None and (self.size, self.itemsize) == (64, 2)
         self.arguments = (
             strided(query), strided(key), strided(value), dense(query_bounds), dense(key_bounds),
             None if visible is None else (*strided(visible.view(torch.int8)), self.key_tokens),
@@ -63,7 +78,10 @@ class _Problem:
         self.constants = {"CAUSAL": is_causal, "PRECISION": precision, **sizes}
 
     def launch(self, kernel: Kernel, *own: Any) -> None:
-        tiling = _tiling(self.size, self.itemsize, kernel, self.plain)
+        if self.bare:
+            tiling = _bare_tiling(kernel, self.constants["CAUSAL"])
+        else:
+            tiling = _tiling(self.size, self.itemsize, kernel, self.plain)
         if kernel is attention_backward_key_value_kernel:
             heads, tokens, tile = self.key_heads, self.key_tokens, tiling["KEYS"]
         else:
