@@ -80,12 +80,12 @@ def test_whole_steps_are_drawn_against_eager_torch_and_labelled_against_the_fast
 
 @pytest.mark.parametrize(("name", "options"), [("speed.svg", ""), ("steps.svg", "--steps")])
 def test_the_manuals_charts_are_those_of_the_recorded_run(tmp_path, name, options):
-    recorded = ROOT / "benchmarks" / "h100.json"
+    recorded = ROOT / "benchmarks" / "h200.json"
     assert invoke("chart", *options.split(), recorded, tmp_path / name).exit_code == 0
     drawn, cases = texts(tmp_path / name), json.loads(recorded.read_bytes())["cases"]
     wanted = [case.removeprefix("step-") for case in cases if case.startswith("step-") or not options]
     assert [case for case in wanted if case not in " ".join(drawn)] == []
-    assert texts(ROOT / "docs" / name) == drawn, f"run: torchweld chart {options} benchmarks/h100.json docs/{name}"
+    assert texts(ROOT / "docs" / name) == drawn, f"run: torchweld chart {options} benchmarks/h200.json docs/{name}"
 
 
 def test_the_order_of_keys_does_not_change_the_picture(file):
