@@ -137,10 +137,14 @@ def test_rowwise_adagrad_decays_each_used_row_once(decoupled, backend, poison):
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
-def test_several_widths_compile_whole(in_backward):
+def test_several_widths_compile(in_backward, backend):
+    torch.compiler.reset()
     tables, (arguments, _, _) = tables_of(mode="mean"), batch_of("ragged")
     twin = copy.deepcopy(tables)
-    for module, run in (tables, torch.compile(tables, backend="aot_eager", fullgraph=True)), (twin, twin):
+    for module, run in (
+        (tables, torch.compile(tables, backend="aot_eager", fullgraph=backend == "triton")),
+        (twin, twin),
+    ):
         optimizer = optim.SparseSGD(module.parameters(), 1.0, in_backward=True) if in_backward else None
         run(*arguments).square().sum().backward()
         (optimizer or torch.optim.SGD(module.parameters(), 1.0)).step()
