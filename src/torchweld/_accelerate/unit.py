@@ -25,6 +25,7 @@ from torchweld._accelerate.reader import MISSED, Call, Reader, ReadFailed
 from torchweld._accelerate.routes import Routes, is_recomputing
 from torchweld._core.backend import use_kernels
 from torchweld._core.portable import is_recording
+from torchweld._core.versions import uncompiled
 from torchweld._ops.dense.fp8.api import warn_once, warn_without_fp8
 from torchweld._ops.dense.fp8.copies import is_sharded
 
@@ -105,6 +106,7 @@ class Unit:
         self.outcome = "DataParallel runs copies of it"
         return replica
 
+    @uncompiled(callees_too=False)  # All units would share one limit on recompiles.
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         # The user's own torch.compile gets the model's own code.
@@ -262,9 +264,3 @@ def _signature(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """The calls for which a failed read stands. Grad mode is left out, so that a recomputation goes the same way."""
     values = (value if type(value) is bool else type(value).__name__ for value in (*args, *kwargs.values()))
     return module.training, *kwargs, *values
-
-
-# Dynamo may inline `__call__`, but must not compile it as a frame: all units would share one limit on recompiles.
-eval_frame.set_code_exec_strategy(
-    Unit.__call__.__code__, eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchweld._core import builds
+from torchweld._core.versions import uncompiled
 
 _LIBRARY = torch.library.Library("torchweld", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -167,6 +168,7 @@ class Function(torch.autograd.Function):
     """Torch's, less the Python in `apply` that only `torch.func` needs."""
 
     @classmethod
+    @uncompiled(callees_too=True)  # After a graph break at the call, torch.compile 2.11 would fail on its `super`.
     def apply(cls, *arguments: Any) -> Any:  # type: ignore[override]
         if torch._C._are_functorch_transforms_active():
             return super().apply(*arguments)

@@ -98,6 +98,19 @@ def constant_under_compile(function: _Function) -> _Function:
     return function
 
 
+def uncompiled(*, callees_too: bool) -> Callable[[_Function], _Function]:
+    """Dynamo starts no graph in this function. Unlike `torch.compiler.disable`, it breaks none that runs through it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
+
+    def mark(function: _Function) -> _Function:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing  # type: ignore[attr-defined]
 # False while torch.compile runs its own fx tracer.
 is_fx_tracing: Callable[[], bool] = torch.fx._symbolic_trace.is_fx_symbolic_tracing

@@ -16,8 +16,9 @@ from torch.nn import Module
 from torchweld._accelerate.unit import unit_of
 from torchweld._core import library
 from torchweld._core.backend import triton_problem
+from torchweld._core.versions import uncompiled
 from torchweld._profile import optimizer_traffic
-from torchweld._profile.patching import uncompiled, wrapping
+from torchweld._profile.patching import wrapping
 from torchweld._profile.prospects import Prospects
 
 REPLAY = "CUDA graph replay"

@@ -1,12 +1,8 @@
-"""Puts the profiler's code into torch's own paths for a while, unseen by torch.compile."""
+"""Puts the profiler's code into torch's own paths for a while."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
-
-import torch
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -17,16 +13,3 @@ def wrapping(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
         yield
     finally:
         setattr(owner, name, original)
-
-
-def uncompiled(*, callees_too: bool) -> Callable[[_Function], _Function]:
-    """Dynamo starts no graph in this function. Unlike `torch.compiler.disable`, it breaks none that runs through it."""
-    frames: Any = torch._C._dynamo.eval_frame
-    actions = frames._FrameAction
-    strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
-
-    def mark(function: _Function) -> _Function:
-        frames.set_code_exec_strategy(function.__code__, strategy)
-        return function
-
-    return mark
