@@ -73,8 +73,6 @@ def attend_if_faster(
     # The result and the gradients get the query's order of batch and tokens, so that no caller has to copy them.
     tokens_first = not torch.compiler.is_compiling() and query.stride(2) > query.stride(0)
     scale = query.shape[3] ** -0.5 if scale is None else scale * 1.0
-    seed, options = (
-        draw_seed(query.device) if dropout_p else None,
-        (tokens_first, scale, bool(is_causal), dropout_p * 1.0),
-    )
+    seed = draw_seed(query.device) if dropout_p else None
+    options = tokens_first, scale, bool(is_causal), dropout_p * 1.0
     return Attention.apply(*distinct(query, key, value), None, None, attn_mask, seed, *options)

@@ -20,38 +20,26 @@ from torchweld._ops.attention.varlen.flash_kernels import (
 )
 from torchweld._ops.attention.varlen.reference import noise_levels
 
-# For heads of 64 with no bounds, mask or dropout: queries, keys, warps, stages and registers. The second is if causal.
-_BARE_TILES = {
-    attention_forward_kernel: ((64, 64, 4, 2, 128), (64, 64, 4, 2, 128)),
-    attention_backward_query_kernel: ((64, 32, 4, 3, 128), (64, 32, 4, 3, 128)),
-    attention_backward_key_value_kernel: ((32, 64, 4, 3, 128), (32, 64, 4, 3, 168)),
-}
-
 
 @functools.cache
-def _bare_tiling(kernel: Kernel, is_causal: bool) -> dict[str, int]:
-    queries, keys, warps, stages, registers = _BARE_TILES[kernel][is_causal]
-    options = {"num_warps": warps, "num_stages": stages, **register_limit(registers)}
-    return {"QUERIES": queries, "KEYS": keys, "BLOCK": 64, **options}
+def _tiling(size: int, itemsize: int, kernel: Kernel, plain: bool, drops: bool, is_causal: bool) -> dict[str, int]:
+    """`plain` means with no bounds and no mask. Those take registers, as dropout and a causal mask do.
 
-
-@functools.cache
-def _tiling(size: int, itemsize: int, kernel: Kernel, plain: bool) -> dict[str, int]:
-    """`plain` means with no bounds and no mask, which take registers. A smaller card may get fewer stages."""
+    A smaller card may get fewer stages.
+    """
     block = slab_width(size, itemsize)
     if size > 128 or itemsize == 4:
         return {"QUERIES": 32, "KEYS": 32, "BLOCK": block, "num_warps": 4, "num_stages": 1}
     if block > 64:
         return {"QUERIES": 64, "KEYS": 64, "BLOCK": block, "num_warps": 4, "num_stages": 2}
-    queries, keys = (
-        (32, 64)
-        if kernel is attention_backward_key_value_kernel
-        else (64, 64 if kernel is attention_forward_kernel else 32)
-    )
-    registers = register_limit(
-        128 if plain and kernel is attention_backward_query_kernel else 168
-    )  # Four programs at once, or three.
-    return {"QUERIES": queries, "KEYS": keys, "BLOCK": block, "num_warps": 4, "num_stages": 3, **registers}
+    bare = plain and not drops and size == 64
+    queries, keys, stages, is_lean = {
+        attention_forward_kernel: (64, 64, 2 if bare else 3, bare),
+        attention_backward_query_kernel: (64, 32, 3, plain),
+        attention_backward_key_value_kernel: (32, 64, 3, bare and not is_causal),
+    }[kernel]
+    registers = register_limit(128 if is_lean else 168)  # Four programs at once, or three.
+    return {"QUERIES": queries, "KEYS": keys, "BLOCK": block, "num_warps": 4, "num_stages": stages, **registers}
 
 
 class _Problem:
@@ -65,8 +53,7 @@ class _Problem:
             self.sequences, self.tokens, self.key_tokens = shape[0], shape[2], key_shape[2]
         else:
             self.sequences, self.tokens, self.key_tokens = len(query_bounds) - 1, shape[0], key_shape[0]
-        self.plain = not self.packed and visible is None
-        self.bare = self.plain and seed is None and (self.size, self.itemsize) == (64, 2)
+        self.form = not self.packed and visible is None, seed is not None, is_causal
         self.arguments = (
             strided(query), strided(key), strided(value), dense(query_bounds), dense(key_bounds),
             None if visible is None else (*strided(visible.view(torch.int8)), self.key_tokens),
@@ -78,10 +65,7 @@ class _Problem:
         self.constants = {"CAUSAL": is_causal, "PRECISION": precision, **sizes}
 
     def launch(self, kernel: Kernel, *own: Any) -> None:
-        if self.bare:
-            tiling = _bare_tiling(kernel, self.constants["CAUSAL"])
-        else:
-            tiling = _tiling(self.size, self.itemsize, kernel, self.plain)
+        tiling = _tiling(self.size, self.itemsize, kernel, *self.form)
         if kernel is attention_backward_key_value_kernel:
             heads, tokens, tile = self.key_heads, self.key_tokens, tiling["KEYS"]
         else:
