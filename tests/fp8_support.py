@@ -2,12 +2,15 @@
 
 import pytest
 
+from torchweld._ops.dense.experts import fp8_choice
 from torchweld._ops.dense.fp8 import api
 
 
 @pytest.fixture
 def narrow_fp8(monkeypatch):
-    """Layers of any width take FP8."""
+    """Layers and experts of any size take FP8."""
+    monkeypatch.setattr(fp8_choice, "BREAK_EVEN", 0)
+    monkeypatch.setattr(fp8_choice, "FEWEST_ROWS", 0)
     monkeypatch.setattr(api, "BREAK_EVEN", 0)
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import torch
 from triton.language import core, semantic
 from triton.runtime import interpreter
 
@@ -33,6 +34,12 @@ def _sum_as_a_tree():
     interpreter.ReduceOps.sum = pairwise
 
 
+def _decoded(tile):
+    """The interpreter loses FP8's NaNs, and some of e5m2's smallest values."""
+    dtype = torch.float8_e5m2 if tile.dtype.scalar.is_fp8e5() else torch.float8_e4m3fn
+    return interpreter.TensorHandle(torch.tensor(tile.data).view(dtype).float().numpy(), core.float32)
+
+
 def _multiply_as_tensor_cores_do():
     """They add 16 exact products at a time to the sum, alike all over a tile. Attention's backward counts on that.
 
@@ -41,6 +48,8 @@ def _multiply_as_tensor_cores_do():
     blas_dot = interpreter.InterpreterBuilder.create_dot
 
     def dot(builder, a, b, accumulator, *options):
+        if a.dtype.scalar.is_fp8():
+            a, b = _decoded(a), _decoded(b)
         if a.data.dtype != np.float16:
             return blas_dot(builder, a, b, accumulator, *options)
         left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), accumulator.data

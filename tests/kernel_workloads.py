@@ -12,6 +12,8 @@ from torchweld._ops.attention.varlen.batched import attend_if_faster
 from torchweld._ops.blocksparse.attention.cases import attention_case
 from torchweld._ops.blocksparse.pruning.autograd import kept_sums, transposed
 from torchweld._ops.blocksparse.rows.api import copy_closed_
+from torchweld._ops.dense.experts.api import run_experts
+from torchweld._ops.dense.experts.reference import Gate
 from torchweld._ops.dense.fp8 import api as fp8
 from torchweld._ops.dense.fp8.autograd import ActivationForm, NormForm
 from torchweld._ops.dense.fp8.copies import kept_copies
@@ -99,6 +101,8 @@ def run_fp8(device, dtype):
         make(3, 32), [first], [make(64)], dtype, norm=norm, last=last, copies=(kept_copies([first]), None)
     )
     out.sum().backward()
+    routed = CASES["routed_mlp"].inputs(make, 3, 32, 16, 2, 2).values()
+    run_experts(*routed, None, None, Gate(), dtype, (None, None)).sum().backward()
 
 
 def run_rare_forms(device, dtype):

@@ -15,8 +15,6 @@ from test_packing import MASKS, batch
 from torch.distributed.fsdp import fully_shard
 
 import torchweld
-from torchweld._accelerate import unit
-from torchweld._accelerate.options import Options
 from torchweld._core.backend import requested_backend
 
 transformers = pytest.importorskip("transformers")
@@ -214,13 +212,6 @@ def test_an_input_that_is_overwritten_later_keeps_its_gradients(backend):
     models = twins(Block())
     assert_agree(models, *routed())
     assert kinds(models[0]) == {"experts"}
-
-
-def test_with_fp8_the_report_says_that_experts_do_not_get_it():
-    model = torchweld.accelerate(unseen())
-    unit.convert(model, Options(fp8=True))
-    model(*routed())
-    assert any("no FP8 kernels" in reason for reason in left(model))
 
 
 def test_autocast_keeps_the_dtypes():

@@ -1,5 +1,7 @@
 """Experts dealt out to ranks, against the same layer on one."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from torchweld import nn, optim
+from torchweld._ops.dense.experts import fp8_choice
 from torchweld.distributed import ShardedMixtureOfExperts
 
 SIZES = 8, 4, 5, 2  # Four ranks hold two, two, one and none of the five experts.
@@ -44,6 +47,21 @@ def test_equals_one_process(group, routing):
     assert_close(out, expected[own])
     assert_close([own_input.grad, own_weights.grad], [input.grad[own] * ranks, weights.grad[own] * ranks])
     assert_close(*([whole(param.grad) for param in layer.experts.parameters()] for layer in (ours, plain)))
+
+
+@pytest.mark.full
+@on_ranks(2)
+def test_only_a_rank_whose_experts_get_enough_tokens_takes_fp8(group):
+    torch.manual_seed(0)
+    ours = ShardedMixtureOfExperts(32, 16, 2, 1, process_group=group, device=DEVICE, fp8=True).experts
+    input, ids, weights = randn(4, 32), torch.tensor([[0], [0], [0], [1]], device=DEVICE), randn(4, 1)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(fp8_choice, "BREAK_EVEN", 0)
+        patch.setattr(fp8_choice, "FEWEST_ROWS", 3)
+        rounded, ours.fp8 = ours(input, ids, weights), False
+    exact = ours(input, ids, weights)
+    errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
+    assert [1e-3 < error < 0.2 for error in errors.tolist()] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

@@ -29,7 +29,8 @@ def accelerate(
             The output's `logits` is then None.
         pack: Run the repeated layers on a padded batch's real tokens only. They give zeros at padded positions.
         graphs: Replay the repeated layers from CUDA graphs, forward and backward.
-        fp8: Multiply in FP8 in the wide linear layers, except the output layer. It needs sm_89 or newer.
+        fp8: Multiply in FP8 in the wide linear layers, except the output layer, and in experts that gain by it. It
+            needs sm_89 or newer.
     """
     check_model(model)
     _convert(model, Options(pack=pack, graphs=graphs, fp8=fp8))

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torchweld._accelerate.patterns.fp8_choice import DECLINED
 from torchweld._accelerate.program import Program
 from torchweld._accelerate.unit import unit_of
+from torchweld._ops.dense.experts.mixture import Experts
 from torchweld._ops.dense.fp8.copies import forget_copies
 from torchweld._ops.dense.linear.api import MLP
 from torchweld._transformer.layer import TransformerLayer
@@ -25,7 +26,7 @@ def inner_modules(converted: dict[Module, bool]) -> set[Module]:
 
 def turn_on_ours(model: Module, inner: set[Module]) -> None:
     for module in model.modules():
-        takes_part = isinstance(module, TransformerLayer) or (isinstance(module, MLP) and module in inner)
+        takes_part = isinstance(module, TransformerLayer | Experts) or (isinstance(module, MLP) and module in inner)
         if takes_part and not module.fp8:
             vars(module).update({"fp8": True, _TURNED_ON: True})
 

@@ -13,7 +13,7 @@ from torchweld._core.library import Function
 from torchweld._core.precision import cast, for_matmul, upcast
 from torchweld._core.products import as_matrix
 from torchweld._distributed.all_to_all import all_to_all
-from torchweld._ops.dense.experts.api import check_ids, check_routing, routed_mlp
+from torchweld._ops.dense.experts.api import check_ids, check_routing
 from torchweld._ops.dense.experts.mixture import Experts, MixtureOfExperts
 from torchweld._ops.dense.linear.api import check_features
 
@@ -95,22 +95,12 @@ class ShardedExperts(Experts):
         return all_to_all(rows.flatten(), sizes, shapes, self.process_group, factor).view(sum(received), width)
 
     def _run_own(self, rows: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        params = self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
-        gate_up, down, gate_up_bias, down_bias = local = tuple(map(_local, params))
+        local = tuple(map(_local, self._params()))
         if not (own := self.own):
             # These are all empty. Using them makes this rank's backward take part in the same exchanges as the others'.
             return rows + cast(sum(one.sum() for one in (weights, *local) if one is not None), rows.dtype)  # type: ignore[type-var]
         ids = torch.where((experts >= own.start) & (experts < own.stop), experts - own.start, len(own))
-        return routed_mlp(
-            rows,
-            gate_up,
-            down,
-            ids,
-            weights,
-            activation=self.activation,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
-        )
+        return self._run(rows, ids, weights, local, int((ids < len(own)).sum()) if self.fp8 else 0)
 
 
 def _take_own_experts(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

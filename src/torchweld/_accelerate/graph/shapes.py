@@ -1,4 +1,4 @@
-"""Questions about the tensors that Dynamo expects at each node. None of them adds a guard on a dynamic size."""
+"""Questions about the tensors that Dynamo expects at each node. Only `is_at_least` guards on a dynamic size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +29,12 @@ def hint(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return size
     return 1 << 20 if size.node.hint is None else int(size.node.hint)
+
+
+def is_at_least(size: Any, least: int) -> bool:
+    """A call on the other side of `least` gets a graph of its own."""
+    depends_on_data = isinstance(size, torch.SymInt) and size.node.hint is None
+    return bool((hint(size) if depends_on_data else size) >= least)
 
 
 def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:

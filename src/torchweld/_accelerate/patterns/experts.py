@@ -11,7 +11,7 @@ from torch.fx import Node
 from torchweld._accelerate.experts.marks import DOWN, UP
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.formulas import POINTWISE, Formula
-from torchweld._accelerate.graph.layer_graph import LayerGraph, module_of
+from torchweld._accelerate.graph.layer_graph import LayerGraph
 from torchweld._accelerate.graph.shapes import fake, static
 from torchweld._accelerate.steps.experts import experts_down, experts_up, routed_experts
 from torchweld._ops.dense.experts.reference import Gate
@@ -93,7 +93,7 @@ def _unchanging(graph: LayerGraph, mark: Node, *names: str) -> dict[str, Any]:
 def mixtures(graph: LayerGraph) -> None:
     marks = (graph.fx.find_nodes(op="call_function", target=target) for target in (UP, DOWN))
     for up, down in zip(*marks, strict=True):
-        formula, path = _gate_formula(graph, up, down), module_of(up, down)
+        formula = _gate_formula(graph, up, down)
         if formula is not None and (gate := _known_gate(formula)):
             graph.note("experts", up, down)
             first = _unchanging(graph, up, "input", "experts", "gate_up_weight", "gate_up_bias", "dtype")
@@ -107,5 +107,3 @@ def mixtures(graph: LayerGraph) -> None:
             graph.swap(up, experts_up, **_unchanging(graph, up, "input", "experts", "weight", "bias", "dtype"))
             names = "hidden", "experts", "weights", "weight", "bias", "dtype"
             graph.swap(down, experts_down, **_unchanging(graph, down, *names))
-        if graph.options.fp8:
-            graph.declined[path] = "experts have no FP8 kernels, so they stay in their own precision"

@@ -9,13 +9,15 @@ from torch.fx import Node
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
 from torchweld._accelerate.graph.shapes import fake
-from torchweld._accelerate.patterns.fp8_choice import DECLINED, LAYERS, parameters_of, takes_fp8
+from torchweld._accelerate.patterns.fp8_choice import DECLINED, LAYERS, experts_take_fp8, parameters_of, takes_fp8
 from torchweld._accelerate.steps.attention import attention, multi_head_context
 from torchweld._accelerate.steps.elementwise import activate, gate
+from torchweld._accelerate.steps.experts import experts_down, routed_experts
 from torchweld._accelerate.steps.fp8 import fp8_layers, weight_copies
 from torchweld._accelerate.steps.linear import gated_linear, project
 from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
+from torchweld._ops.dense.experts.api import is_transposed
 from torchweld._ops.dense.fp8.copies import Copies
 
 
@@ -29,6 +31,9 @@ def fp8_products(graph: LayerGraph) -> None:
             graph.update(step, fp8=True)
         else:
             _convert(graph, step)
+    for step in graph.steps(routed_experts, experts_down):
+        if experts_take_fp8(graph, step):
+            graph.update(step, fp8=True)
     for absorb in (_absorb_earlier_layers, _absorb_norm):
         for step in graph.steps(fp8_layers):
             absorb(graph, step)
@@ -156,11 +161,21 @@ def _stack_of(weights: Sequence[Node]) -> tuple[tuple[Node, ...], bool] | None:
     return (sources, transposed) if all(source.op == "placeholder" for source in sources) else None
 
 
+def _stack_of_experts(weight: Node) -> tuple[tuple[Node, ...], bool] | None:
+    """Their copies follow the order of memory, whichever way the step takes them."""
+    source = weight.all_input_nodes[0] if ops.permutation_of(weight) == (0, 2, 1) else weight
+    return ((source,), is_transposed(fake(source))) if source.op == "placeholder" else None
+
+
 def _keep_copies(graph: LayerGraph) -> None:
     uses: list[Any] = []
-    for step in graph.steps(fp8_layers, adapted_layers):
+    for step in graph.steps(fp8_layers, adapted_layers, routed_experts):
         given: Any = step.kwargs
-        if step.target is fp8_layers or given.get("fp8"):
+        if step.target is routed_experts and given.get("fp8"):
+            uses += [
+                (step, f"{name}_copies", _stack_of_experts(given[f"{name}_weight"])) for name in ("gate_up", "down")
+            ]
+        elif step.target is fp8_layers or given.get("fp8"):
             uses.append((step, "copies", _stack_of(given["weights"])))
         if "last" in given:
             uses.append((step, "last_copies", _stack_of([given["last"]["weight"]])))

@@ -1,4 +1,4 @@
-"""Which of a graph's linear layers take FP8. The report gets the reason for each of the others."""
+"""Which of a graph's linear layers and experts take FP8. The report gets the reason for each of the others."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,13 @@ from torch.fx import Node
 
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, is_step, module_of
-from torchweld._accelerate.graph.shapes import fake, same_shape
+from torchweld._accelerate.graph.shapes import fake, is_at_least, same_shape
 from torchweld._accelerate.steps.elementwise import add_residual
+from torchweld._accelerate.steps.experts import routed_experts
 from torchweld._accelerate.steps.linear import gated_linear, linear, project
 from torchweld._accelerate.steps.lora import adapted_layers
 from torchweld._accelerate.steps.norms import norm
+from torchweld._ops.dense.experts import fp8_choice
 from torchweld._ops.dense.fp8.api import is_worth_stacking, why_not
 
 LAYERS = linear, project, gated_linear, adapted_layers
@@ -72,6 +74,19 @@ def takes_fp8(graph: LayerGraph, step: Node) -> bool:
     reason = _why_not(step)
     if reason is None and graph.options.may_end_model and _reaches(step, lambda node: node.op == "output"):
         reason = "it may be the model's output layer"
+    return _reported(graph, step, reason)
+
+
+def experts_take_fp8(graph: LayerGraph, step: Node) -> bool:
+    if step.target is not routed_experts:
+        return _reported(graph, step, "its experts have a gate that the kernels lack")
+    given: Any = step.kwargs
+    count, width, inner = map(int, (weight := fake(given["down_weight"])).shape)
+    has_rows = is_at_least(fake(given["experts"]).numel(), fp8_choice.FEWEST_ROWS * count)
+    return _reported(graph, step, fp8_choice.why_not_experts(weight.device, given["dtype"], width, inner, has_rows))
+
+
+def _reported(graph: LayerGraph, step: Node, reason: str | None) -> bool:
     for path in step.meta.get("paths", [module_of(step)]):
         if reason is not None:
             graph.declined[path] = DECLINED + reason

@@ -1,8 +1,11 @@
 """A mixture's experts. Weights are `[experts, out, in]`, and products run in `dtype`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from torchweld._accelerate.steps.fp8 import as_copies
 from torchweld._accelerate.steps.marks import token_wise
 from torchweld._core.precision import cast
 from torchweld._ops.dense.experts.api import check_ids, run_experts, run_groups
@@ -20,9 +23,13 @@ def routed_experts(
     down_bias: Tensor | None,
     gate: tuple[str, bool, float, float | None, float],
     dtype: torch.dtype,
+    fp8: bool = False,
+    gate_up_copies: Sequence[Tensor] | None = None,
+    down_copies: Sequence[Tensor] | None = None,
 ) -> Tensor:
+    copies = (as_copies(gate_up_copies), as_copies(down_copies)) if fp8 else None
     return run_experts(
-        input, gate_up_weight, down_weight, experts, weights, gate_up_bias, down_bias, Gate(*gate), dtype
+        input, gate_up_weight, down_weight, experts, weights, gate_up_bias, down_bias, Gate(*gate), dtype, copies
     )
 
 

@@ -11,9 +11,11 @@ from torchweld._core.checks import check_choice, check_float, check_integers, ch
 from torchweld._core.portable import recorded_as
 from torchweld._core.precision import autocast_dtype, cast
 from torchweld._core.products import as_matrix, linear_product
-from torchweld._ops.dense.experts import portable, reference
+from torchweld._ops.dense.experts import fp8_reference, portable, reference
 from torchweld._ops.dense.experts.autograd import GroupedLinear, RoutedMLP
+from torchweld._ops.dense.experts.fp8_autograd import RoutedMLPInFP8, Storage
 from torchweld._ops.dense.experts.reference import Gate
+from torchweld._ops.dense.fp8.copies import Copies
 from torchweld._ops.dense.linear.api import check_features
 
 _MOST_ROWS = 2**30
@@ -61,6 +63,33 @@ def _check_weight(name: str, weight: Tensor, layout: str, width: int, input: Ten
         raise TypeError(f"{name} must be {input.dtype} like the input, or autocast must be on, got {weight.dtype}")
 
 
+def checked_dtype(
+    input: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> torch.dtype:
+    """Checks the tensors that `routed_mlp` takes, and returns the dtype of its result."""
+    width = check_features(input)
+    _check_weight("gate_up_weight", gate_up_weight, "experts, 2 * inner", width, input)
+    count, both = gate_up_weight.shape[:2]
+    if both % 2:
+        raise ValueError(f"gate_up_weight must have an even number of rows, got shape {tuple(gate_up_weight.shape)}")
+    check_operand("down_weight", down_weight, (count, width, both // 2), input)
+    _check_weight("down_weight", down_weight, "experts, width", both // 2, input)
+    check_operand("gate_up_bias", gate_up_bias, (count, both), input)
+    check_operand("down_bias", down_bias, (count, width), input)
+    check_routing(input, experts, weights)
+    return autocast_dtype(input) or input.dtype
+
+
+def is_transposed(weight: Tensor) -> bool:
+    return weight.stride(2) > weight.stride(1)
+
+
 def run_experts(
     input: Tensor,
     gate_up_weight: Tensor,
@@ -71,19 +100,32 @@ def run_experts(
     down_bias: Tensor | None,
     gate: Gate,
     dtype: torch.dtype,
+    fp8: tuple[Copies | None, Copies | None] | None = None,
 ) -> Tensor:
-    """`routed_mlp` in `dtype`, for arguments that have been checked."""
+    """`routed_mlp` in `dtype`, for arguments that have been checked.
+
+    Args:
+        fp8: Multiply in FP8, with these kept copies of the two weights, if they have any.
+    """
     count, has_kernels = gate_up_weight.shape[0], use_dot_kernels(input, "routed_mlp")
     if input.is_cpu or not has_kernels:
         check_ids(experts, count)
-    if not has_kernels:
+    if not has_kernels and fp8 is None:
         return reference.routed_mlp(
             input, gate_up_weight, down_weight, experts, weights, gate_up_bias, down_bias, gate, dtype
         )
     experts, weights = as_matrix(experts), as_matrix(weights)
     operands = as_matrix(input), gate_up_weight, down_weight, experts, weights, gate_up_bias
     is_differentiated = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in operands)
-    out = RoutedMLP.apply(*operands, gate, dtype, is_differentiated)
+    if fp8 is None:
+        out = RoutedMLP.apply(*operands, gate, dtype, is_differentiated)
+    else:
+        swapped = is_transposed(gate_up_weight), is_transposed(down_weight)
+        if has_kernels:
+            storages = Storage(swapped[0], fp8[0]), Storage(swapped[1], fp8[1])
+            out = RoutedMLPInFP8.apply(*operands, gate, dtype, is_differentiated, storages)
+        else:
+            out = fp8_reference.routed_mlp(*operands, gate, dtype, swapped)
     if down_bias is not None:
         # Mixing the biases for each token is a small dense product, and is cheaper than adding one to each row.
         chosen = experts[:, :, None] == torch.arange(count, device=input.device)
@@ -128,18 +170,9 @@ def routed_mlp(
         limit: First clamp `gate` to at most this, and `up` to within this of zero.
         up_offset: Add this to `up`, after the clamp.
     """
-    gate, width = checked_gate(activation, interleaved, alpha, limit, up_offset), check_features(input)
-    _check_weight("gate_up_weight", gate_up_weight, "experts, 2 * inner", width, input)
-    count, both = gate_up_weight.shape[:2]
-    if both % 2:
-        raise ValueError(f"gate_up_weight must have an even number of rows, got shape {tuple(gate_up_weight.shape)}")
-    check_operand("down_weight", down_weight, (count, width, both // 2), input)
-    _check_weight("down_weight", down_weight, "experts, width", both // 2, input)
-    check_operand("gate_up_bias", gate_up_bias, (count, both), input)
-    check_operand("down_bias", down_bias, (count, width), input)
-    check_routing(input, experts, weights)
-    dtype = autocast_dtype(input) or input.dtype
-    return run_experts(input, gate_up_weight, down_weight, experts, weights, gate_up_bias, down_bias, gate, dtype)
+    gate = checked_gate(activation, interleaved, alpha, limit, up_offset)
+    operands = input, gate_up_weight, down_weight, experts, weights, gate_up_bias, down_bias
+    return run_experts(*operands, gate, checked_dtype(*operands))
 
 
 def run_groups(input: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The experts' operators and Functions. Each casts its weights itself, so that their gradients are written once."""
+"""The experts' Functions. Each casts its weights itself, so that their gradients are written once."""
 
 import math
 from typing import Any
@@ -6,101 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._core.library import Function, allocate_like, dtype_of, operator, refuse_double_backward
+from torchweld._core.library import Function, dtype_of, refuse_double_backward
 from torchweld._core.precision import cast
+from torchweld._ops.dense.experts.operators import (
+    combine_rows,
+    gather_rows,
+    grouped_bias_gradient,
+    grouped_product,
+    grouped_weight_gradient,
+    plan_groups,
+    routed_gate_backward,
+    routed_gate_forward,
+    sort_by_expert,
+)
 from torchweld._ops.dense.experts.reference import Gate
 
-TILE_ROWS = 128
 
-
-@operator()
-def sort_by_expert(experts: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each choice's row, or -1; each row's token and its routing weight; and where each expert's rows end."""
-    rows, tokens, offsets = (
-        experts.new_empty(shape, dtype=torch.int32) for shape in (experts.shape, (experts.numel(),), (count,))
-    )
-    return rows, tokens, weights.new_empty(weights.numel(), dtype=torch.float32), offsets
-
-
-@operator()
-def plan_groups(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The table of tiles and the table of groups."""
-    groups = offsets.shape[0]
-    tiles = offsets.new_empty(1 + 3 * (rows // TILE_ROWS + groups), dtype=torch.int32)
-    return tiles, tiles.new_empty(groups, 3)
-
-
-@operator()
-def grouped_product(
-    input: Tensor, weight: Tensor, bias: Tensor | None, tiles: Tensor, offsets: Tensor | None, *, name: str
-) -> Tensor:
-    """Rows after the last group are zeros if `offsets` are given, and are otherwise never written."""
-    return input.new_empty(input.shape[0], weight.shape[1])
-
-
-@operator()
-def grouped_weight_gradient(left: Tensor, right: Tensor, groups: Tensor, *, dtype: torch.dtype, name: str) -> Tensor:
-    """`leftᵀ @ right` over each group's rows."""
-    return left.new_empty(groups.shape[0], left.shape[1], right.shape[1], dtype=dtype)
-
-
-@operator()
-def grouped_bias_gradient(grad: Tensor, groups: Tensor, dtype: torch.dtype) -> Tensor:
-    return grad.new_empty(groups.shape[0], grad.shape[1], dtype=dtype)
-
-
-@operator()
-def routed_gate_forward(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    tokens: Tensor,
-    scales: Tensor,
-    tiles: Tensor,
-    *,
-    activation: str,
-    interleaved: bool,
-    alpha: float,
-    limit: float,
-    up_offset: float,
-    save: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The gated rows times their routing weights, and with `save` the gate's two inputs."""
-    hidden = input.new_empty(tokens.shape[0], weight.shape[1] // 2)
-    return hidden, allocate_like(hidden, hidden.dtype if save else None, (2, *hidden.shape))
-
-
-@operator()
-def routed_gate_backward(
-    grad_out: Tensor,
-    down_weight: Tensor,
-    projected: Tensor,
-    rows: Tensor,
-    tokens: Tensor,
-    scales: Tensor,
-    tiles: Tensor,
-    *,
-    activation: str,
-    interleaved: bool,
-    alpha: float,
-    limit: float,
-    up_offset: float,
-    weights_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the first product's result and of the routing weights."""
-    return projected.new_empty(projected.shape[1], 2 * projected.shape[2]), allocate_like(rows, weights_dtype)
-
-
-@operator()
-def combine_rows(values: Tensor, rows: Tensor, *, dtype: torch.dtype, direction: str) -> Tensor:
-    """The sum of each token's rows."""
-    return values.new_empty(rows.shape[0], values.shape[1], dtype=dtype)
-
-
-@operator()
-def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """Each token's values, in each of its rows."""
-    return values.new_empty(rows.numel(), values.shape[1])
+def gate_options(gate: Gate) -> dict[str, Any]:
+    return {
+        "activation": gate.activation,
+        "interleaved": gate.interleaved,
+        "alpha": gate.alpha,
+        "limit": math.inf if gate.limit is None else gate.limit,
+        "up_offset": gate.up_offset,
+    }
 
 
 def _weight_gradient(
@@ -157,17 +86,11 @@ class RoutedMLP(Function):
         is_differentiated: bool,
     ) -> Tensor:
         ctx.dtypes = input.dtype, gate_up_weight.dtype, down_weight.dtype, weights.dtype, dtype_of(bias)
-        ctx.gate = {
-            "activation": gate.activation,
-            "interleaved": gate.interleaved,
-            "alpha": gate.alpha,
-            "limit": math.inf if gate.limit is None else gate.limit,
-            "up_offset": gate.up_offset,
-        }
+        ctx.gate = gate_options(gate)
         input, gate_up_weight, down_weight = cast(input, dtype), cast(gate_up_weight, dtype), cast(down_weight, dtype)
         rows, tokens, scales, offsets = sort_by_expert(experts, weights, gate_up_weight.shape[0])
         tiles, groups = plan_groups(offsets, tokens.shape[0])
-        hidden, projected = routed_gate_forward(
+        hidden, projected, _ = routed_gate_forward(
             input, gate_up_weight, bias, tokens, scales, tiles, **ctx.gate, save=is_differentiated
         )
         ctx.save_for_backward(
@@ -188,7 +111,7 @@ class RoutedMLP(Function):
         grad_out, name = grad_out.contiguous(), "routed_mlp_backward"
         grad_input = grad_gate_up = grad_down = grad_weights = grad_bias = None
         if needs_input or needs_gate_up or needs_weights or needs_bias:
-            grad, grad_weights = routed_gate_backward(
+            grad, grad_weights, _ = routed_gate_backward(
                 grad_out, down_weight, projected, rows, tokens, scales, tiles, **ctx.gate,
                 weights_dtype=weights_dtype if needs_weights else None,
             )  # fmt: skip

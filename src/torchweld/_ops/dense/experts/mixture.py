@@ -1,6 +1,6 @@
 """The mixture-of-experts layer: a router and its experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,13 @@ from torch.nn import Module, Parameter
 
 from torchweld._core.activations import ACTIVATIONS
 from torchweld._core.checks import check_choice, check_count
-from torchweld._core.portable import refuse_scripting
+from torchweld._core.portable import is_recording, refuse_scripting
 from torchweld._core.precision import compute_dtype
-from torchweld._ops.dense.experts.api import routed_mlp
+from torchweld._ops.dense.experts import fp8_choice
+from torchweld._ops.dense.experts.api import checked_dtype, is_transposed, routed_mlp, run_experts
+from torchweld._ops.dense.experts.reference import Gate
+from torchweld._ops.dense.fp8.copies import kept_copies
+from torchweld._ops.dense.fp8.modules import may_keep_copies, warn_declined
 
 
 class Experts(Module):
@@ -21,6 +25,7 @@ class Experts(Module):
     down_proj: Tensor
     gate_up_proj_bias: Tensor | None
     down_proj_bias: Tensor | None
+    fp8 = False
 
     def __init__(
         self, width: int, inner: int, count: int, activation: str, bias: bool, factory: dict[str, Any]
@@ -48,10 +53,24 @@ class Experts(Module):
                 bias.zero_()
 
     def forward(self, input: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        return routed_mlp(
-            input, self.gate_up_proj, self.down_proj, experts, weights,
-            activation=self.activation, gate_up_bias=self.gate_up_proj_bias, down_bias=self.down_proj_bias,
-        )  # fmt: skip
+        return self._run(input, experts, weights, self._params(), experts.numel())
+
+    def _params(self) -> Sequence[Any]:
+        return self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
+
+    def _run(self, input: Tensor, experts: Tensor, weights: Tensor, params: Sequence[Any], rows: int) -> Tensor:
+        """With `fp8`, `rows` counts the choices that name an expert."""
+        operands = input, params[0], params[1], experts, weights
+        if self.fp8 and not is_recording():
+            dtype, (count, width, inner) = checked_dtype(*operands, *params[2:]), map(int, params[1].shape)
+            has_rows = True if rows >= fp8_choice.FEWEST_ROWS * count else False  # noqa: SIM210  Not a SymBool.
+            if (reason := fp8_choice.why_not_experts(input.device, dtype, width, inner, has_rows)) is None:
+                copies: Any = None, None
+                if may_keep_copies(self, input):
+                    copies = [kept_copies([weight], is_transposed(weight)) for weight in params[:2]]
+                return run_experts(*operands, params[2], params[3], Gate(self.activation), dtype, copies)
+            warn_declined("experts", width, inner, reason, input.device)
+        return routed_mlp(*operands, activation=self.activation, gate_up_bias=params[2], down_bias=params[3])
 
     def extra_repr(self) -> str:
         count, width, inner = self.down_proj.shape
@@ -72,6 +91,7 @@ class MixtureOfExperts(Module):
         normalize: Scale each token's `top_k` routing weights to a sum of 1.
         balance_loss: Also return the Switch Transformer's auxiliary loss over all the tokens given, in fp32. It is
             `top_k` when the routing is even.
+        fp8: The experts multiply in FP8 where that is faster, and warn once where it is not. The router never does.
     """
 
     __prepare_scriptable__ = refuse_scripting
@@ -87,6 +107,7 @@ class MixtureOfExperts(Module):
         bias: bool = False,
         normalize: bool = True,
         balance_loss: bool = False,
+        fp8: bool = False,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -99,6 +120,7 @@ class MixtureOfExperts(Module):
         self.top_k, self.normalize, self.balance_loss = top_k, normalize, balance_loss
         self.gate = torch.nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype)
         self.experts = self._make_experts(*sizes.values(), activation, bias, {"device": device, "dtype": dtype})
+        self.experts.fp8 = fp8
 
     def _make_experts(self, *arguments: Any) -> Experts:
         return Experts(*arguments)

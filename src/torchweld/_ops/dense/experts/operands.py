@@ -83,6 +83,21 @@ def store_rows(
 
 
 @triton.jit
+def weight_rows(first: tl.tensor, WIDTH: tl.constexpr, PAIRED: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+    """Which row of a weight gives each column of a tile, and whether there is such a row.
+
+    A `PAIRED` tile is half gate and half up projection, so that one product gives both inputs of the activation.
+    """
+    lane = tl.arange(0, COLUMNS)[None, :]
+    if PAIRED:
+        within = first // 2 + lane % (COLUMNS // 2)
+        row, mask = within + lane // (COLUMNS // 2) * (WIDTH // 2), within < WIDTH // 2
+    else:
+        row, mask = first + lane, first + lane < WIDTH
+    return row, mask
+
+
+@triton.jit
 def load_weight(
     weight: tl.tensor,
     group: tl.tensor,
@@ -95,17 +110,10 @@ def load_weight(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """A `[STEP, COLUMNS]` tile of a group's weight, which is stored as `[WIDTH, DEPTH]` unless it is `TRANSPOSED`.
-
-    A `PAIRED` tile is half gate and half up projection, so that one product gives both inputs of the activation.
-    """
+    """A `[STEP, COLUMNS]` tile of a group's weight, which is stored as `[WIDTH, DEPTH]` unless it is `TRANSPOSED`."""
     if isinstance(weight, tl.tensor):
-        lane, depth = tl.arange(0, COLUMNS)[None, :], step + tl.arange(0, STEP)[:, None]
-        if PAIRED:
-            within = first // 2 + lane % (COLUMNS // 2)
-            column, mask = within + lane // (COLUMNS // 2) * (WIDTH // 2), within < WIDTH // 2
-        else:
-            column, mask = first + lane, first + lane < WIDTH
+        column, mask = weight_rows(first, WIDTH, PAIRED, COLUMNS)
+        depth = step + tl.arange(0, STEP)[:, None]
         if DEPTH % STEP:
             mask &= depth < DEPTH
         offset = depth.to(tl.int64) * WIDTH + column if TRANSPOSED else column.to(tl.int64) * DEPTH + depth
@@ -113,7 +121,7 @@ def load_weight(
     elif TRANSPOSED:
         tile = weight.load([group, step, first]).reshape(STEP, COLUMNS)
     elif PAIRED:
-        tile = weight.load([2 * group, first // 2, step]).reshape(COLUMNS, STEP).T
+        tile = weight.load([group, 0, first // 2, step]).reshape(COLUMNS, STEP).T
     else:
         tile = weight.load([group, first, step]).reshape(COLUMNS, STEP).T
     return tile

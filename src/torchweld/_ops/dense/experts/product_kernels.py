@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from torchweld._core.activation_kernels import activate
-from torchweld._core.kernels import add_product, load
+from torchweld._core.kernels import load
 from torchweld._core.launch import Kernel
+from torchweld._ops.dense.experts.fp8_kernels import add_products, load_tile_of_rows, rescaled, side_by_side, zero_sums
 from torchweld._ops.dense.experts.operands import (
     column_parts,
     load_columns,
@@ -18,6 +19,7 @@ from torchweld._ops.dense.experts.operands import (
     source_rows,
     store_rows,
 )
+from torchweld._ops.dense.fp8.rounding_kernels import E4M3, E5M2, raise_scale, scale_for
 
 _BAND = tl.constexpr(8)
 
@@ -44,6 +46,7 @@ def _multiply_tile(
     tokens: tl.tensor,
     input: tl.tensor,
     weight: tl.tensor,
+    factors: tl.tuple,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -58,11 +61,16 @@ def _multiply_tile(
     group = tl.load(tiles + 1 + 3 * tile)
     start, size = _rows_of(tiles + 1, tile)
     source, first = source_rows(tokens, start, size, ROWS), block * COLUMNS
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    sums = zero_sums(PRECISION, ROWS, COLUMNS)
+    EACH: tl.constexpr = COLUMNS // len(sums)
     for step in range(0, DEPTH, STEP):
         left = load_rows(input, source, start, size, step, DEPTH, STEP)
-        right = load_weight(weight, group, first, step, WIDTH, DEPTH, TRANSPOSED, PAIRED, COLUMNS, STEP)
-        total = add_product(total, left, right, PRECISION)
+        rights: tl.tuple = ()
+        for half in tl.static_range(len(sums)):
+            column = first + half * EACH
+            rights += (load_weight(weight, group, column, step, WIDTH, DEPTH, TRANSPOSED, PAIRED, EACH, STEP),)
+        sums = add_products(sums, left, rights, PRECISION)
+    total = rescaled(side_by_side(sums), factors, source, size, group, first, WIDTH, PAIRED)
     return total, group, start, size, first
 
 
@@ -98,6 +106,7 @@ def grouped_product_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    factors: tl.tensor,
     NAME: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -113,8 +122,9 @@ def grouped_product_kernel(
     count = tl.load(tiles)
     for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
         total, group, start, size, first = _multiply_tile(
-            tiles, index, count, None, input, weight, WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP
-        )
+            tiles, index, count, None, input, weight, factors,
+            WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP,
+        )  # fmt: skip
         parts = column_parts(total, PARTS)
         for part in tl.static_range(PARTS):
             values, left = parts[part], first + part * (COLUMNS // PARTS)
@@ -124,7 +134,7 @@ def grouped_product_kernel(
             store_rows(out, values, start, size, left, WIDTH, WIDTH)
 
 
-@Kernel
+@Kernel.named(lambda hidden_scale: f"{'fp8_' * (hidden_scale is not None)}routed_mlp_forward_gate_kernel")
 def routed_mlp_forward_gate_kernel(
     tiles: tl.tensor,
     tokens: tl.tensor,
@@ -135,6 +145,8 @@ def routed_mlp_forward_gate_kernel(
     hidden: tl.tensor,
     gates: tl.tensor,
     ups: tl.tensor,
+    factors: tl.tensor,
+    hidden_scale: tl.tensor,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -153,14 +165,15 @@ def routed_mlp_forward_gate_kernel(
     """The first product, which gathers its rows as it loads them and applies the gate before it stores them.
 
     It applies the routing weights too, since these rows are narrower than the second product's, and nothing then
-    needs that product's result in backward. `gates` and `ups` keep the gate's inputs for backward.
+    needs that product's result in backward. `gates` and `ups` keep the gate's inputs for backward. In FP8 it raises
+    `hidden_scale` to fit the rows as they are stored.
     """
     HALF: tl.constexpr = WIDTH // 2
     BLOCK: tl.constexpr = COLUMNS // 2 // PARTS
-    count = tl.load(tiles)
+    count, largest = tl.load(tiles), tl.zeros((ROWS,), tl.float32)
     for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
         total, group, start, size, first = _multiply_tile(
-            tiles, index, count, tokens, input, weight,
+            tiles, index, count, tokens, input, weight, factors,
             WIDTH, DEPTH, TRANSPOSED, not INTERLEAVED, PRECISION, ROWS, COLUMNS, STEP,
         )  # fmt: skip
         row = tl.arange(0, ROWS)
@@ -179,9 +192,13 @@ def routed_mlp_forward_gate_kernel(
                 store_rows(ups, up, start, size, left, HALF, HALF)
             value, _, _ = _gate(gate, up, ACTIVATION, ALPHA, LIMIT, UP_OFFSET, input.dtype.element_ty == tl.float32)
             store_rows(hidden, value * scale, start, size, left, HALF, HALF)
+            if hidden_scale is not None:
+                largest = tl.maximum(largest, tl.max(tl.abs(value * scale), 1))
+    if hidden_scale is not None:
+        raise_scale(hidden_scale, scale_for(tl.max(largest).to(hidden.dtype).to(tl.float32), E4M3))
 
 
-@Kernel
+@Kernel.named(lambda grad_scale: f"{'fp8_' * (grad_scale is not None)}routed_mlp_backward_gate_kernel")
 def routed_mlp_backward_gate_kernel(
     tiles: tl.tensor,
     tokens: tl.tensor,
@@ -193,6 +210,8 @@ def routed_mlp_backward_gate_kernel(
     grad_gates: tl.tensor,
     grad_ups: tl.tensor,
     partials: tl.tensor,
+    factors: tl.tensor,
+    grad_scale: tl.tensor,
     rows: tl.int64,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -211,18 +230,18 @@ def routed_mlp_backward_gate_kernel(
     """Takes the gathered gradient through the second product and the gate, with no trip to memory between them.
 
     Each tile also leaves its part of the routing weights' gradient. Without `grad_ups`, `grad_gates` gets both
-    gradients, interleaved.
+    gradients, interleaved. In FP8 it raises `grad_scale` to fit them.
     """
     BLOCK: tl.constexpr = COLUMNS // PARTS
-    count = tl.load(tiles)
+    count, largest = tl.load(tiles), tl.zeros((ROWS,), tl.float32)
     for index in tl.range(tl.program_id(0), count * tl.cdiv(WIDTH, COLUMNS), tl.num_programs(0), flatten=FLATTEN):
         total, _, start, size, first = _multiply_tile(
-            tiles, index, count, tokens, grad_out, weight,
+            tiles, index, count, tokens, grad_out, weight, factors,
             WIDTH, DEPTH, TRANSPOSED, False, PRECISION, ROWS, COLUMNS, STEP,
         )  # fmt: skip
         row = tl.arange(0, ROWS)
         scale = load(scales + start + row, row < size)[:, None]
-        parts, grad_scale = column_parts(total, PARTS), tl.zeros((ROWS,), tl.float32)
+        parts, grad_weight = column_parts(total, PARTS), tl.zeros((ROWS,), tl.float32)
         for part in tl.static_range(PARTS):
             left = first + part * BLOCK
             at = (start + row).to(tl.int64)[:, None] * WIDTH + left + tl.arange(0, BLOCK)[None, :]
@@ -231,7 +250,7 @@ def routed_mlp_backward_gate_kernel(
             value, by_gate, by_up = _gate(
                 gate, up, ACTIVATION, ALPHA, LIMIT, UP_OFFSET, grad_out.dtype.element_ty == tl.float32
             )
-            grad_scale += tl.sum(parts[part] * value, 1)
+            grad_weight += tl.sum(parts[part] * value, 1)
             grad = parts[part] * scale
             if grad_ups is None:
                 both = tl.interleave(grad * by_gate, grad * by_up)
@@ -239,7 +258,11 @@ def routed_mlp_backward_gate_kernel(
             else:
                 store_rows(grad_gates, grad * by_gate, start, size, left, WIDTH, 2 * WIDTH)
                 store_rows(grad_ups, grad * by_up, start, size, left, WIDTH, 2 * WIDTH)
-        tl.store(partials + first // COLUMNS * rows + start + row, grad_scale, mask=row < size)
+            if grad_scale is not None:
+                largest = tl.maximum(largest, tl.max(tl.maximum(tl.abs(grad * by_gate), tl.abs(grad * by_up)), 1))
+        tl.store(partials + first // COLUMNS * rows + start + row, grad_weight, mask=row < size)
+    if grad_scale is not None:
+        raise_scale(grad_scale, scale_for(tl.max(largest).to(grad_gates.dtype).to(tl.float32), E5M2))
 
 
 @Kernel.named(lambda NAME: f"{NAME}_kernel")
@@ -248,6 +271,7 @@ def weight_gradient_kernel(
     left: tl.tensor,
     right: tl.tensor,
     out: tl.tensor,
+    factors: tl.tensor,
     NAME: tl.constexpr,
     GROUPS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -278,18 +302,30 @@ def weight_gradient_kernel(
     index = tl.program_id(0)
     start, size = _rows_of(groups, index // EACH)
     next_start, next_size = _rows_of(groups, tl.minimum(index + jump, TILES - 1) // EACH)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    sums = zero_sums(PRECISION, ROWS, COLUMNS)
+    if factors is not None:
+        factor = tl.load(factors[0]) * tl.load(factors[1])
     for _ in range(steps):
         rank, within = index // EACH, index % EACH
         top, first = (within // (BAND * ACROSS) * BAND + within % BAND) * ROWS, within // BAND % ACROSS * COLUMNS
-        a = load_columns(left, start, size, top, HEIGHT, ROWS, STEP)
-        b = load_rows(right, source_rows(None, start, size, STEP), start, size, first, WIDTH, COLUMNS)
+        if factors is None:
+            a = load_columns(left, start, size, top, HEIGHT, ROWS, STEP)
+            b: tl.tuple = (load_rows(right, source_rows(None, start, size, STEP), start, size, first, WIDTH, COLUMNS),)
+        else:
+            a = load_tile_of_rows(left, start, size, top)
+            b = (
+                load_tile_of_rows(right, start, size, first).T,
+                load_tile_of_rows(right, start, size, first + COLUMNS // 2).T,
+            )
         is_last = size <= STEP
         start, size = tl.where(is_last, next_start, start + STEP), tl.where(is_last, next_size, size - STEP)
         index, jump = tl.where(is_last, index + jump, index), tl.where(is_last, 2 * programs - jump, jump)
         next_start, next_size = _rows_of(groups, tl.minimum(index + jump, TILES - 1) // EACH)
-        total = add_product(total, a, b, PRECISION)
+        sums = add_products(sums, a, b, PRECISION)
         if is_last:
+            total = side_by_side(sums)
+            if factors is not None:
+                total *= factor
             group, parts = tl.load(groups + 3 * rank), column_parts(total, PARTS)
             for part in tl.static_range(PARTS):
                 column = first + part * (COLUMNS // PARTS)
@@ -298,4 +334,4 @@ def weight_gradient_kernel(
                     store_rows(matrix, parts[part], top, HEIGHT - top, column, WIDTH, WIDTH)
                 else:
                     out.store([group, top, column], parts[part].to(out.dtype).reshape(1, ROWS, COLUMNS // PARTS))
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            sums = zero_sums(PRECISION, ROWS, COLUMNS)

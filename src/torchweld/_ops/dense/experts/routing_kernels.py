@@ -68,6 +68,7 @@ def grouped_linear_forward_plan_kernel(
     groups: tl.tensor,
     rows: tl.int64,
     capacity: tl.int64,
+    PADDED: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -86,10 +87,10 @@ def grouped_linear_forward_plan_kernel(
     start = tl.sum(tl.where((each == group) & valid, starts, 0)).to(tl.int32)
     size = tl.sum(tl.where(each == group, sizes, 0))
     rank = tl.sum(((sizes > size) | ((sizes == size) & (each < group))).to(tl.int32))
-    tl.store(groups + 3 * rank, group)
-    tl.store(groups + 3 * rank + 1, start)
-    tl.store(groups + 3 * rank + 2, size)
     first_tile = tl.sum(tl.where(each < group, tl.cdiv(sizes, ROWS), 0))
+    tl.store(groups + 3 * rank, group)
+    tl.store(groups + 3 * rank + 1, first_tile * ROWS if PADDED else start)
+    tl.store(groups + 3 * rank + 2, size)
     for first in range(0, tl.cdiv(size, ROWS), 128):
         tile = first + tl.arange(0, 128)
         entry, mask = tiles + 1 + 3 * (first_tile + tile), (tile < tl.cdiv(size, ROWS)) & (first_tile + tile < capacity)

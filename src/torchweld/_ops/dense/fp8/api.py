@@ -54,13 +54,16 @@ def warn_without_fp8(device: torch.device) -> bool:
 
 
 @constant_under_compile
-def why_not(device: torch.device, dtype: torch.dtype, inputs: int, outputs: tuple[int, ...]) -> str | None:
+def why_not(
+    device: torch.device, dtype: torch.dtype, inputs: int, outputs: tuple[int, ...], break_even: int | None = None
+) -> str | None:
     """Why layers on one input, with results of these widths, should not run in FP8; None if they should."""
     if not (card := card_of(device)).has_fp8:
         return f"the {card.name} has none"
     if dtype == torch.float64:
         return "it is in float64"
-    if inputs * sum(outputs) < BREAK_EVEN * (inputs + sum(outputs)) or not inputs or not all(outputs):
+    break_even = BREAK_EVEN if break_even is None else break_even
+    if inputs * sum(outputs) < break_even * (inputs + sum(outputs)) or not inputs or not all(outputs):
         return "it is too narrow to gain"
     if any(width % ALIGNMENT for width in (inputs, *outputs)):
         return f"its widths are not multiples of {ALIGNMENT}"

@@ -46,7 +46,8 @@ def kept_copies(weights: Sequence[Tensor], transposed: bool = False) -> Copies |
     first = weights[0]
     if type(first) is not torch.nn.Parameter or first.is_inference():
         return None
-    shape = sum([weight.shape[transposed] for weight in weights]), first.shape[not transposed]
+    width = first.shape[-2 if transposed else -1]
+    shape = sum([weight.numel() for weight in weights]) // width, width
     histories, key = _HISTORIES.setdefault(first, {}), (transposed, *map(id, weights))
     history, layout = histories.get(key), (first.device, first.dtype, shape)
     if history is None or history.layout != layout:

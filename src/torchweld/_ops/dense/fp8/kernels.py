@@ -47,7 +47,7 @@ def _few(programs: int, device: torch.device) -> int:
     return min(programs, 8 * multiprocessors(device))
 
 
-def _target(out: Any) -> Any:
+def rounding_target(out: Any) -> Any:
     """Triton's interpreter rounds to FP8 wrongly, and older cards cannot. Given bytes, the kernels round by hand."""
     if out is None or (card_of(out.device).has_fp8 and not triton.knobs.runtime.interpret):
         return out
@@ -64,7 +64,12 @@ def fp8_rows(outputs: tuple[Tensor, Tensor], parts: Sequence[Tensor], stale: Ten
     rows, tile = out.shape[0], _row_tile(out.shape[1])
     programs = cdiv(rows, tile["ROWS"])
     programs = programs if stale is None else _few(programs, out.device)
-    row_kernels.fp8_cast_forward_kernel(programs, _target(out), scales, *_stack(parts), stale, rows, **tile)
+    row_kernels.fp8_cast_forward_kernel(programs, scales, rounding_target(out), *_stack(parts), stale, rows, **tile)
+
+
+def fp8_scales(scales: Tensor, matrix: Tensor) -> None:
+    rows, tile = matrix.shape[0], _row_tile(matrix.shape[1])
+    row_kernels.fp8_cast_forward_kernel(cdiv(rows, tile["ROWS"]), scales, None, *_stack([matrix]), None, rows, **tile)
 
 
 def fp8_activation_rows(
@@ -73,7 +78,7 @@ def fp8_activation_rows(
     out, scales = outputs
     rows, tile = out.shape[0], _row_tile(out.shape[1])
     row_kernels.fp8_activation_forward_kernel(
-        cdiv(rows, tile["ROWS"]), _target(out), scales, hidden.contiguous(), seed, *dropout_levels(p), rows,
+        cdiv(rows, tile["ROWS"]), rounding_target(out), scales, hidden.contiguous(), seed, *dropout_levels(p), rows,
         ACTIVATION=activation, GATED=gated, **tile,
     )  # fmt: skip
 
@@ -94,8 +99,9 @@ def fp8_norm_rows(
     out, *others = outputs
     rows, tile = input.shape[0], _row_tile(input.shape[1])
     row_kernels.fp8_norm_forward_kernel(
-        cdiv(rows, tile["ROWS"]), _target(out), *others, *map(dense, (input, input_bias, residual, weight, bias)),
-        seed, *dropout_levels(p), eps, rows, CENTER=center, UNIT_OFFSET=unit_offset, **tile,
+        cdiv(rows, tile["ROWS"]), rounding_target(out), *others,
+        *map(dense, (input, input_bias, residual, weight, bias)), seed, *dropout_levels(p), eps, rows,
+        CENTER=center, UNIT_OFFSET=unit_offset, **tile,
     )  # fmt: skip
 
 
@@ -112,7 +118,7 @@ def fp8_columns(
     rows, width = sum(part.shape[0] for part in parts), out.shape[0]
     programs = _tiles(rows, width, _COLUMNS_TILE)
     tile_kernels.fp8_columns_kernel(
-        programs if stale is None else _few(programs, out.device), _target(out), scale, *_stack(parts), stale,
+        programs if stale is None else _few(programs, out.device), rounding_target(out), scale, *_stack(parts), stale,
         *map(dense, (statistics, weight, bias)), width, rows, UNIT_OFFSET=unit_offset, **_COLUMNS_TILE,
     )  # fmt: skip
 
@@ -139,7 +145,7 @@ def fp8_refresh(
 def _gradient_targets(outputs: _Gradient, rows: int, tile: dict[str, int]) -> tuple[Any, ...]:
     by_rows, by_columns, scales, sums = outputs
     partials = None if sums is None else sums.new_empty(1, cdiv(rows, tile["ROWS"]), len(sums))
-    return scales.zero_(), _target(by_rows), _target(by_columns), partials
+    return scales.zero_(), rounding_target(by_rows), rounding_target(by_columns), partials
 
 
 def _finish_sums(partials: Tensor | None, sums: Tensor | None) -> None:
@@ -181,7 +187,10 @@ def fp8_activation_gradient(
         _tiles(cdiv(rows, step), width, _SAMPLE_TILE), targets[0], *sources, step,
         float(formats.HEADROOM if step > 1 else 1), **form, **_SAMPLE_TILE,
     )  # fmt: skip
-    programs, arguments = _tiles(rows, width, _ACTIVATION_TILE), (*targets, _target(outputs[4]), result_scale, *sources)
+    programs, arguments = (
+        _tiles(rows, width, _ACTIVATION_TILE),
+        (*targets, rounding_target(outputs[4]), result_scale, *sources),
+    )
     tile_kernels.fp8_activation_backward_kernel(programs, *arguments, REPAIR=False, **form, **_ACTIVATION_TILE)
     if step > 1:
         tile_kernels.fp8_activation_backward_kernel(

@@ -18,16 +18,16 @@ from torchweld._ops.dense.pointwise.api import bias_activation
 
 
 @constant_under_compile
-def _warn(inputs: int, outputs: int, reason: str, device: torch.device) -> None:
+def warn_declined(what: str, inputs: int, outputs: int, reason: str, device: torch.device) -> None:
     if not api.warn_without_fp8(device):
-        api.warn_once(f"torchweld runs a layer from {inputs} to {outputs} features without FP8, because {reason}")
+        api.warn_once(f"torchweld runs {what} from {inputs} to {outputs} features without FP8, because {reason}")
 
 
 def takes_fp8(input: Tensor, weight: Tensor, quietly: bool = False) -> bool:
     outputs, inputs = map(int, weight.shape)
     reason = api.why_not(input.device, input.dtype, inputs, (outputs,))
     if reason is not None and not quietly:
-        _warn(inputs, outputs, reason, input.device)
+        warn_declined("a layer", inputs, outputs, reason, input.device)
     return reason is None
 
 
@@ -37,12 +37,16 @@ def layer_norm_of(
     return api.Norm(NormForm(norm.eps, True, p, shares_gradient=True), norm.weight, norm.bias, residual, input_bias)
 
 
+def may_keep_copies(owner: Module, input: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and use_kernels(input) and not is_sharded(owner)
+
+
 def fp8_linear(
     owner: Module, input: Tensor, weight: Tensor, bias: Tensor | None, last: api.Last | None = None, **options: Any
 ) -> tuple[Tensor, ...]:
     """`api.layers` for one of the owner's layers, in autocast's dtype, with copies of the weights where they pay."""
     copies: Any = None, None
-    if not torch.compiler.is_compiling() and use_kernels(input) and not is_sharded(owner):
+    if may_keep_copies(owner, input):
         copies = kept_copies([weight]), None if last is None else kept_copies([last.weight])
     dtype = autocast_dtype(input) or input.dtype
     return api.layers(input, [weight], [bias], dtype, last=last, copies=copies, **options)

@@ -1,4 +1,4 @@
-"""The operators that write FP8. They take matrices, and `reference.py` has a twin of each but the last."""
+"""The operators that write FP8. They take matrices, and `reference.py` has a twin of each that layers call."""
 
 from collections.abc import Sequence
 
@@ -29,6 +29,12 @@ def _gradient(
 def fp8_rows(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The matrices, one below the other, and each row's scale."""
     return _by_rows(parts[0], sum(part.shape[0] for part in parts), parts[0].shape[1])
+
+
+@operator()
+def fp8_scales(matrix: Tensor) -> Tensor:
+    """Only the scales of `fp8_rows`."""
+    return matrix.new_empty(size=(matrix.shape[0],), dtype=torch.float32)
 
 
 @operator()

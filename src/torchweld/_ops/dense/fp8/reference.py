@@ -33,6 +33,13 @@ def _rounded(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (values * scale.reciprocal()).clamp(-largest, largest).to(dtype)
 
 
+def as_if_in_fp8(values: Tensor, dtype: torch.dtype, by_rows: bool = False) -> Tensor:
+    """The values that an fp32 matrix stands for once it is in FP8, with a scale for each row or one for all."""
+    scale = _row_scales(values, dtype)
+    scale = scale[:, None] if by_rows else matrix_scale(scale)
+    return _rounded(values, scale, dtype).float() * scale
+
+
 def _by_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     scales = _row_scales(values, VALUES)
     return _rounded(values, scales[:, None], VALUES).contiguous(), scales

@@ -24,16 +24,18 @@ def _store_rows(
         largest = tl.maximum(largest, tl.abs(pieces[piece]))
     scale = scale_for(tl.max(largest, 1)[:, None], E4M3)
     tl.store(scales + row, scale, mask=live)
-    factor = inverse(scale)
-    for piece in tl.static_range(len(pieces)):
-        column = piece * BLOCK + tl.arange(0, BLOCK)[None, :]
-        tl.store(out + row * WIDTH + column, to_fp8(pieces[piece] * factor, out, E4M3), mask=live & (column < WIDTH))
+    if out is not None:
+        factor = inverse(scale)
+        for piece in tl.static_range(len(pieces)):
+            column = piece * BLOCK + tl.arange(0, BLOCK)[None, :]
+            rounded = to_fp8(pieces[piece] * factor, out, E4M3)
+            tl.store(out + row * WIDTH + column, rounded, mask=live & (column < WIDTH))
 
 
 @Kernel
 def fp8_cast_forward_kernel(
-    out: tl.tensor,
     scales: tl.tensor,
+    out: tl.tensor,
     parts: tl.tensor,
     starts: tl.tensor,
     stale: tl.tensor,
@@ -43,7 +45,7 @@ def fp8_cast_forward_kernel(
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
-    """The rows of several matrices as one in e4m3, reading each value once."""
+    """The rows of several matrices as one in e4m3, reading each value once. With no `out`, only their scales."""
     for turn in range(turns(tl.cdiv(rows, ROWS).to(tl.int32), stale)):
         row = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         source = stacked_rows(parts, starts, row, WIDTH)

@@ -40,7 +40,7 @@ def _locate(tile: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
-def _store_columns(out: tl.tensor, pairs: tl.tensor, place: tl.tuple, end: tl.tensor) -> None:
+def store_columns(out: tl.tensor, pairs: tl.tensor, place: tl.tuple, end: tl.tensor) -> None:
     band, start, rows = place
     pitch = (rows + 15) // 16 * 8
     pair = band * pairs.shape[0] + tl.arange(0, pairs.shape[0])[None, :]
@@ -53,7 +53,7 @@ def _store_columns(out: tl.tensor, pairs: tl.tensor, place: tl.tuple, end: tl.te
 def _store_rows(
     outs: tl.tuple, halves: tl.tuple, factor: tl.tensor, place: tl.tuple, end: tl.tensor, whole_width: tl.tensor
 ) -> tl.tensor:
-    """Writes a tile of one part of a gradient by rows, and its sums. Returns the pairs for `_store_columns`.
+    """Writes a tile of one part of a gradient by rows, and its sums. Returns the pairs for `store_columns`.
 
     Its first column and `end` count columns of the whole.
     """
@@ -103,7 +103,7 @@ def fp8_columns_kernel(
                     x = tl.where(row < rows, x, 0.0)
             halves = halves + (x,)
         factor = inverse(tl.load(scale))
-        _store_columns(out, to_fp8_pairs(halves[0] * factor, halves[1] * factor, out, E4M3), (band, start, rows), width)
+        store_columns(out, to_fp8_pairs(halves[0] * factor, halves[1] * factor, out, E4M3), (band, start, rows), width)
 
 
 @Kernel
@@ -147,7 +147,7 @@ def fp8_cast_backward_kernel(
     place, end = (band, first_column + start, rows), first_column + width
     pairs = _store_rows((by_rows, by_columns, partials), (even, odd), inverse(tl.load(scale)), place, end, whole_width)
     if by_columns is not None:
-        _store_columns(by_columns, pairs, place, end)
+        store_columns(by_columns, pairs, place, end)
 
 
 @triton.jit
@@ -262,11 +262,11 @@ def fp8_activation_backward_kernel(
         if GATED:
             ups = _store_rows(outs, (even[2], odd[2]), grad_factor, up_place, whole_width, whole_width)
         if by_columns is not None:
-            _store_columns(by_columns, gates, gate_place, width)
+            store_columns(by_columns, gates, gate_place, width)
             if GATED:
-                _store_columns(by_columns, ups, up_place, whole_width)
+                store_columns(by_columns, ups, up_place, whole_width)
         if result_columns is not None:
-            _store_columns(result_columns, results, gate_place, width)
+            store_columns(result_columns, results, gate_place, width)
         if not REPAIR:
             needed = scale_for(tl.max(largest), E5M2)
             if needed > scale:
