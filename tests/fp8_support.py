@@ -6,11 +6,15 @@ from torchweld._ops.dense.experts import fp8_choice
 from torchweld._ops.dense.fp8 import api
 
 
+def let_any_experts_take_fp8(monkeypatch):
+    for limit in ("BREAK_EVEN", "FEWEST_ROWS", "FEWEST_FLOPS"):
+        monkeypatch.setattr(fp8_choice, limit, 0)
+
+
 @pytest.fixture
 def narrow_fp8(monkeypatch):
     """Layers and experts of any size take FP8."""
-    monkeypatch.setattr(fp8_choice, "BREAK_EVEN", 0)
-    monkeypatch.setattr(fp8_choice, "FEWEST_ROWS", 0)
+    let_any_experts_take_fp8(monkeypatch)
     monkeypatch.setattr(api, "BREAK_EVEN", 0)
 
 

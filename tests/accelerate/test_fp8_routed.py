@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from fp8_support import assert_as_accurate, narrow_fp8  # noqa: F401
+from fp8_support import assert_as_accurate, let_any_experts_take_fp8, narrow_fp8  # noqa: F401
 from layer_support import counting_reads, kinds, left, ran
 from rank_support import mesh_of, on_ranks, whole
 from support import DEVICE, randn
@@ -107,8 +107,7 @@ def test_accumulation_keeps_copies_and_they_change_no_result(name, monkeypatch):
 def test_with_fsdp2(group):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHWELD_BACKEND", "triton")
-        for name in ("BREAK_EVEN", "FEWEST_ROWS"):
-            patch.setattr(fp8_choice, name, 0)
+        let_any_experts_take_fp8(patch)
         model = one_layer()
         sharded, plain = with_fp8(model), with_fp8(model)
         for module in (*sharded.model.layers, sharded):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from fp8_support import let_any_experts_take_fp8
 from rank_support import Traffic, full, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
 from support import DEVICE, assert_same, randn
 from torch.distributed.fsdp import fully_shard
@@ -56,7 +57,7 @@ def test_only_a_rank_whose_experts_get_enough_tokens_takes_fp8(group):
     ours = ShardedMixtureOfExperts(32, 16, 2, 1, process_group=group, device=DEVICE, fp8=True).experts
     input, ids, weights = randn(4, 32), torch.tensor([[0], [0], [0], [1]], device=DEVICE), randn(4, 1)
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr(fp8_choice, "BREAK_EVEN", 0)
+        let_any_experts_take_fp8(patch)
         patch.setattr(fp8_choice, "FEWEST_ROWS", 3)
         rounded, ours.fp8 = ours(input, ids, weights), False
     exact = ours(input, ids, weights)

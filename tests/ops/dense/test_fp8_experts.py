@@ -61,7 +61,6 @@ def loop(linear, input, first, second, experts, weights, first_bias, second_bias
         ((9, 32, 48), True, CLAMPED),
         full((170, 272, 144), True, Gate()),
         full((170, 144, 272), False, CLAMPED),
-        pytest.param((3000, 4112, 2064), False, Gate(), marks=pytest.mark.gpu),
     ],
 )
 def test_kernels_round_as_the_reference_does(sizes, transposed, gate, monkeypatch, poison):
@@ -75,6 +74,15 @@ def test_kernels_round_as_the_reference_does(sizes, transposed, gate, monkeypatc
         assert torch.dist(ours[name].float(), expected.float()) < 0.025 * expected.float().norm(), name
     assert not ours["gradient of first"][1].any()
     assert ours["gradient of second"].stride() == inputs["second"].stride()
+
+
+def assert_keeps_the_contract(inputs):
+    inputs["second_bias"] = None  # Its exact share of the results would hide the products' errors.
+    ours, upstream = evaluate(in_fp8, inputs)
+    wide = map_tensors(lambda one: one.double() if one.is_floating_point() else one, inputs)
+    yardstick, _ = evaluate(functools.partial(loop, tensorwise_linear), inputs, upstream)
+    exact, _ = evaluate(functools.partial(loop, F.linear), wide, upstream)
+    assert_as_accurate(ours.values(), yardstick.values(), exact.values())
 
 
 OUTLIERS = {
@@ -92,12 +100,14 @@ def test_it_is_as_accurate_as_the_tensorwise_recipe(outlier, dtype, monkeypatch)
     if DEVICE.type == "cpu":
         monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
     OUTLIERS[outlier](inputs := inputs_of(400, 128, 128, dtype))
-    inputs["second_bias"] = None  # Its exact share of the results would hide the products' errors.
-    ours, upstream = evaluate(in_fp8, inputs)
-    wide = map_tensors(lambda one: one.double() if one.is_floating_point() else one, inputs)
-    yardstick, _ = evaluate(functools.partial(loop, tensorwise_linear), inputs, upstream)
-    exact, _ = evaluate(functools.partial(loop, F.linear), wide, upstream)
-    assert_as_accurate(ours.values(), yardstick.values(), exact.values())
+    assert_keeps_the_contract(inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_wide_experts_are_as_accurate_as_the_tensorwise_recipe(transposed, poison):
+    """Their long sums are too inexact to compare with the reference, since they would tip many later roundings."""
+    assert_keeps_the_contract(inputs_of(3000, 4112, 2064, transposed=transposed))
 
 
 @pytest.mark.gpu
@@ -216,7 +226,7 @@ def test_the_layer_under_compile(backend):
     [
         (90, 16, "too narrow"),
         (90, 40, "multiples of 16"),
-        (90, 32, "fewer than 1024 tokens"),
+        (90, 32, "too few to gain"),
         (89, 32, "only for sm_90"),
     ],
 )

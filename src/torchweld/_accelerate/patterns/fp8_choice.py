@@ -81,9 +81,10 @@ def experts_take_fp8(graph: LayerGraph, step: Node) -> bool:
     if step.target is not routed_experts:
         return _reported(graph, step, "its experts have a gate that the kernels lack")
     given: Any = step.kwargs
-    count, width, inner = map(int, (weight := fake(given["down_weight"])).shape)
-    has_rows = is_at_least(fake(given["experts"]).numel(), fp8_choice.FEWEST_ROWS * count)
-    return _reported(graph, step, fp8_choice.why_not_experts(weight.device, given["dtype"], width, inner, has_rows))
+    weight = fake(given["down_weight"])
+    sizes: Any = tuple(map(int, weight.shape))
+    has_rows = is_at_least(fake(given["experts"]).numel(), sizes[0] * fp8_choice.fewest_rows(sizes))
+    return _reported(graph, step, fp8_choice.why_not_experts(weight.device, given["dtype"], sizes, has_rows))
 
 
 def _reported(graph: LayerGraph, step: Node, reason: str | None) -> bool:

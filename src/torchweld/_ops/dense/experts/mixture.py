@@ -63,8 +63,9 @@ class Experts(Module):
         operands = input, params[0], params[1], experts, weights
         if self.fp8 and not is_recording():
             dtype, (count, width, inner) = checked_dtype(*operands, *params[2:]), map(int, params[1].shape)
-            has_rows = True if rows >= fp8_choice.FEWEST_ROWS * count else False  # noqa: SIM210  Not a SymBool.
-            if (reason := fp8_choice.why_not_experts(input.device, dtype, width, inner, has_rows)) is None:
+            sizes = count, width, inner
+            has_rows = True if rows >= count * fp8_choice.fewest_rows(sizes) else False  # noqa: SIM210  Not a SymBool.
+            if (reason := fp8_choice.why_not_experts(input.device, dtype, sizes, has_rows)) is None:
                 copies: Any = None, None
                 if may_keep_copies(self, input):
                     copies = [kept_copies([weight], is_transposed(weight)) for weight in params[:2]]
