@@ -1,10 +1,11 @@
 """Trains a Llama of 103M parameters on Python source, byte by byte, in bf16 or in FP8, and saves its loss curve.
 
-Usage: python fp8_training.py [--fp8] [--seed N] [--steps N]
+Usage: python fp8_training.py [--fp8] [--seed N] [--steps N] [--experts N]
        python fp8_training.py --plot CURVE.json ...
 """
 
 import argparse
+import functools
 import json
 import math
 import random
@@ -32,16 +33,18 @@ def load_text(folder: Path) -> tuple[Tensor, Tensor]:
 
 def train(options: argparse.Namespace) -> dict[int, float]:
     """The held-out loss after some of the steps. The seed chooses the first weights and the batches."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
     text, held_out = load_text(options.text)
     torch.manual_seed(options.seed)
-    config = LlamaConfig(
+    heads = options.width // 64
+    family = functools.partial(MixtralConfig, num_local_experts=options.experts) if options.experts else LlamaConfig
+    config = family(
         vocab_size=256, hidden_size=options.width, intermediate_size=options.width * 11 // 4,
-        num_hidden_layers=options.layers, num_attention_heads=options.width // 64, use_cache=False,
+        num_hidden_layers=options.layers, num_attention_heads=heads, num_key_value_heads=heads, use_cache=False,
     )  # fmt: skip
     with torch.device(DEVICE):
-        model = torchweld.accelerate(LlamaForCausalLM(config), fp8=options.fp8)
+        model = torchweld.accelerate(AutoModelForCausalLM.from_config(config), fp8=options.fp8)
     optimizer = torchweld.optim.AdamW(model.parameters(), PEAK_LR, (0.9, 0.95), weight_decay=0.1, max_grad_norm=1.0)
     print(f"{sum(param.numel() for param in model.parameters()):,} parameters, {len(text):,} bytes of text", flush=True)
 
@@ -92,6 +95,7 @@ def plot(files: list[Path]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fp8", action="store_true")
+    parser.add_argument("--experts", type=int, help="train a Mixtral with this many experts, and two for each token")
     parser.add_argument("--plot", nargs="+", type=Path, help="draw these saved curves, and train nothing")
     parser.add_argument("--text", type=Path, default=Path(torch.__file__).parent, help="a folder of Python files")
     for name, default in {"seed": 0, "steps": 1000, "width": 1024, "layers": 8, "batch": 16, "length": 256}.items():
