@@ -170,7 +170,7 @@ def multi_tensor_step_total_kernel(
     owner, term = tl.program_id(0) // TERMS, tl.program_id(0) % TERMS
     end = tl.load(firsts + owner + 1)
     totals = tl.zeros((2048,), tl.float32)
-    for first in range(tl.load(firsts + owner), end, 2048):
+    for first in tl.range(tl.load(firsts + owner), end, 2048, loop_unroll_factor=8):
         chunk = first + tl.arange(0, 2048)
         totals = merge_terms(totals, tl.load(partials + chunk * TERMS + term, mask=chunk < end, other=0.0), LARGEST)
     tl.store(sums + tl.program_id(0), reduce_terms(totals, LARGEST))
