@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fp8_support import assert_as_accurate, narrow_fp8  # noqa: F401
+from recorders import export
 from support import DEVICE, DTYPES, HALF, assert_same, capture, maker, no_sync, randn, with_gradients
 
 from torchweld import nn
@@ -76,13 +77,13 @@ def test_kernels_round_as_the_reference_does(sizes, transposed, gate, monkeypatc
     assert ours["gradient of second"].stride() == inputs["second"].stride()
 
 
-def assert_keeps_the_contract(inputs):
+def ours_tensorwise_and_exact(inputs):
     inputs["second_bias"] = None  # Its exact share of the results would hide the products' errors.
     ours, upstream = evaluate(in_fp8, inputs)
     wide = map_tensors(lambda one: one.double() if one.is_floating_point() else one, inputs)
     yardstick, _ = evaluate(functools.partial(loop, tensorwise_linear), inputs, upstream)
     exact, _ = evaluate(functools.partial(loop, F.linear), wide, upstream)
-    assert_as_accurate(ours.values(), yardstick.values(), exact.values())
+    return ours, yardstick, exact
 
 
 OUTLIERS = {
@@ -97,17 +98,23 @@ OUTLIERS = {
 @pytest.mark.parametrize("outlier", OUTLIERS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_it_is_as_accurate_as_the_tensorwise_recipe(outlier, dtype, monkeypatch):
+    """A few outliers decide the error of a small gradient, so it is taken over several draws."""
     if DEVICE.type == "cpu":
         monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
-    OUTLIERS[outlier](inputs := inputs_of(400, 128, 128, dtype))
-    assert_keeps_the_contract(inputs)
+    draws = []
+    for _ in range(6):
+        OUTLIERS[outlier](inputs := inputs_of(400, 128, 128, dtype))
+        draws.append(ours_tensorwise_and_exact(inputs))
+    pooled = [[torch.stack([one[name] for one in way]) for name in way[0]] for way in zip(*draws, strict=True)]
+    assert_as_accurate(*pooled)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("transposed", [False, True])
 def test_wide_experts_are_as_accurate_as_the_tensorwise_recipe(transposed, poison):
     """Their long sums are too inexact to compare with the reference, since they would tip many later roundings."""
-    assert_keeps_the_contract(inputs_of(3000, 4112, 2064, transposed=transposed))
+    ways = ours_tensorwise_and_exact(inputs_of(3000, 4112, 2064, transposed=transposed))
+    assert_as_accurate(*(results.values() for results in ways))
 
 
 @pytest.mark.gpu
@@ -210,7 +217,7 @@ def test_the_layer_takes_it_but_its_export_does_not(monkeypatch):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
     (layer, older), x = layers(), randn(2, 20, 32)
     assert 0.01 < torch.dist(layer(x), older(x)) / older(x).norm() < 0.1
-    torch.testing.assert_close(torch.jit.trace(layer, x, check_trace=False)(x), older(x))
+    torch.testing.assert_close(export(layer, (x,))[0](x), older(x))
 
 
 @pytest.mark.full
