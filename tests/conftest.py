@@ -1,5 +1,6 @@
 """The suite runs the kernels on the GPU if there is one, and in Triton's interpreter if not."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -15,6 +16,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 LONG_TESTS = ("test_kernel_builds", "test_examples", "test_docs", "/recipes/", "/cli/", "/bench/", "test_inductor")
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(100_000)  # On a GPU, garbage would hold memory that the other workers need.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # Each test worker would otherwise start one compiler process for each core.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -41,6 +43,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("kernels") and not HAS_TRITON:
             item.add_marker(pytest.mark.skip(reason="needs Triton"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _frozen_imports():
+    """Or every full garbage collection would walk all of torch, transformers and the collected tests."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ _spec = importlib.util.spec_from_file_location("main_conftest", Path(__file__).p
 _main = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_main)
 pytest_configure, pytest_collection_modifyitems = _main.pytest_configure, _main.pytest_collection_modifyitems
-_fresh_state, backend = _main._fresh_state, _main.backend
+_frozen_imports, _fresh_state, backend = _main._frozen_imports, _main._fresh_state, _main.backend
 
 
 @pytest.fixture

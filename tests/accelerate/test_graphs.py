@@ -149,7 +149,7 @@ EVENTS = [name for name in vars(Loop) if not name.startswith("_") and name != "l
 
 
 @pytest.mark.usefixtures("quietly")
-@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("pack", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 4))])
 def test_a_random_loop_equals_the_uncaptured_twin(seed, pack, captures):
     events = random.Random(seed).sample(EVENTS, len(EVENTS))

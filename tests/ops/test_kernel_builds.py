@@ -62,7 +62,7 @@ def test_every_kernel_says_what_it_computes():
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("capability", [86, 120])
+@pytest.mark.parametrize("capability", [86, pytest.param(120, marks=pytest.mark.full)])
 def test_the_widest_shape_builds_and_fits(capability):
     stages = {build["name"]: build["stages"] for build in build(capability, "widest", "shared")}
     assert stages["add_rms_norm_backward_kernel"] == 2  # Three would need 106,504 bytes.
