@@ -114,6 +114,15 @@ def test_other_lengths_are_packed_and_replayed_too(name):
         assert all(ran(models[0], "replayed")) or waits
 
 
+def test_the_first_padded_batch_is_packed_after_whole_ones_of_other_sizes():
+    plain = build("Llama", num_hidden_layers=1)
+    models = torchweld.accelerate(copy.deepcopy(plain), pack=True), plain
+    for count in (4, 3):
+        models[0](torch.ones(count, 7, dtype=torch.long, device=DEVICE))
+    assert_same_gradients(models, text())
+    assert all(ran(models[0], "packed"))
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(
     "name", each(["BERT", "Llama", "GPT-2", "T5 v1.1", "Gemma 3", "DeiT III", "ConvNeXt"], ["BERT"])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from torchweld._accelerate.graph import ops
 from torchweld._accelerate.graph.layer_graph import LayerGraph, module_path
@@ -62,6 +62,9 @@ def _forget_metadata_use(layer: LayerGraph, node: Node) -> None:
     if isinstance(value, torch.SymInt) and name in ("size", "getitem", "numel"):
         if isinstance(size := layer.size(node, value), Node):
             layer.replace(node, size)
+        elif size is not None:  # It began as a symbol, and a later operand of fixed size pinned it.
+            for user in [user for user in node.users if user.op != "output"]:
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: size if arg is node else arg)
     elif isinstance(value, torch.Size) and name == "size":
         if None not in (sizes := tuple(layer.size(node, size) for size in value)):
             for user in [user for user in node.users if ops.op_of(user) in ops.RESHAPES]:
@@ -103,7 +106,7 @@ def _written(node: Node) -> list[Node]:
         return node.all_input_nodes if schema is None or schema.is_mutable else []
     found: list[Node] = []
     first = ops.source_of(node) if ops.is_in_place(node) else None
-    torch.fx.node.map_arg((first, node.kwargs.get("out")), found.append)
+    map_arg((first, node.kwargs.get("out")), found.append)
     return found
 
 
