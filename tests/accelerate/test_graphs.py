@@ -285,6 +285,11 @@ def test_in_fp8_only_the_first_half_of_such_layers_is_replayed(checkpointing, mo
     assert ran(models[0], "replayed") == [True, True, False, False]
 
 
+def test_anomaly_detection_sees_each_step():
+    with torch.autograd.set_detect_anomaly(True):
+        assert_runs_uncaptured(Net(), "anomaly detection")
+
+
 def test_little_memory_runs_uncaptured(monkeypatch):
     monkeypatch.setattr(Recorder, "room", lambda self: 1000)
     assert_runs_uncaptured(Net(), "too little memory")

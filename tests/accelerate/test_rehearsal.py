@@ -71,6 +71,15 @@ def test_a_rehearsal_finds_every_kernel_and_changes_nothing(make, autocast):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("error:Error detected")
+def test_anomaly_detection_finds_no_fault_in_a_rehearsal():
+    model, input = feed_forward()
+    with watching() as (rehearsed, launched), torch.autograd.set_detect_anomaly(True):
+        results(torchweld.accelerate(model), input)
+        assert torch.is_anomaly_enabled()
+    assert rehearsed == launched
+
+
 def test_no_fake_tensor_outlives_a_rehearsal(monkeypatch):
     from torchweld._accelerate import rehearsal
 

@@ -67,6 +67,8 @@ class Executor:
         try:
             if call.modes:
                 raise Uncapturable("a dispatch mode is watching")
+            if torch.is_anomaly_enabled():
+                raise Uncapturable("anomaly detection is on")
             if getattr(call.module, "_is_fsdp_managed_module", False):
                 raise Uncapturable("FSDP moves its weights")
             results = self._replayer.run(id(call.module), kind, job)

@@ -81,6 +81,7 @@ def rehearsal_of(function: Callable[..., Any], inputs: Sequence[Any]) -> Callabl
         with (
             torch.cuda.device(device if device.type == "cuda" else -1),
             torch.autograd.set_multithreading_enabled(False),  # So that backward is part of the rehearsal.
+            torch.autograd.set_detect_anomaly(False),  # It would blame our steps for having no values to check.
             _lenient_fakes(),
             _fake_mode(),
         ):
