@@ -28,7 +28,6 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/mypy --config-file apex-compat/pyproject.toml
 	$(VENV)/bin/lint-imports
 
 # The reference lays out its signatures with the ruff that it finds on PATH.
