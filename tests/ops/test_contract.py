@@ -86,6 +86,8 @@ def test_kernels_are_as_accurate_as_torch(case, dtype, poison):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_reference_is_as_accurate_as_torch(case, dtype, monkeypatch):
     monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
+    if dtype == torch.bfloat16 and case.name.startswith("conv3d"):  # With oneDNN, torch's own gradient may be NaN.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     for shape in case.shapes[:3]:
         check_case(case, case.inputs(maker(dtype), *shape))
 

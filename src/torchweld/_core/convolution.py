@@ -1,10 +1,13 @@
-"""Torch's convolution, kept clear of a fault in its CPU library."""
+"""Torch's convolution, kept clear of two faults in its CPU library."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from torchweld._core.precision import autocast_dtype, cast
 
 _BY_DIMS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _WIDEST_CPU_VECTOR = 16
@@ -23,6 +26,11 @@ def convolve(
             # filters' gradient: https://github.com/uxlfoundation/oneDNN/issues/6035
             visited: tuple[Any, ...] = (..., *(slice(None, None, step) for step in steps))
             input, stride = input[visited].clone(), 1  # Torch may not tell that a view with gaps is channels-last.
+    if input.is_cpu and dims == 3 and {autocast_dtype(one) or one.dtype for one in (input, weight)} == {torch.bfloat16}:
+        # In bf16, oneDNN gives the filters of a shallow, padded volume a gradient from unwritten memory.
+        operands = [cast(cast(one, torch.bfloat16), torch.float32) for one in (input, weight, bias)]
+        with torch.autocast("cpu", enabled=False):
+            return _BY_DIMS[dims](*operands, stride, padding, dilation, groups).bfloat16()
     return _BY_DIMS[dims](input, weight, bias, stride, padding, dilation, groups)
 
 

@@ -114,3 +114,17 @@ def test_the_bottleneck_in_16_bits_gives_its_input_the_whole_gradient(hooked):
         inputs["block"].get_submodule(hooked).register_forward_hook(lambda *_: calls.append(hooked))
     check_case(case, inputs)
     assert calls == [hooked] * bool(hooked)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_shallow_volume_in_bf16_on_a_cpu_gives_its_filters_the_right_gradient(autocast, monkeypatch):
+    monkeypatch.setenv("TORCHWELD_BACKEND", "torch")
+    dtype = torch.float32 if autocast else torch.bfloat16
+    input, weight = torch.randn(2, 16, 2, 3, 2, dtype=dtype), torch.randn(16, 16, 3, 3, 3, dtype=dtype).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        out = functional.conv3d(input, weight, padding=1, activation="identity")
+    exact = F.conv3d(input.double(), weight.double(), padding=1)
+    actual, expected = (torch.autograd.grad(result.sum(), weight)[0].float() for result in (out, exact))
+    assert out.dtype == torch.bfloat16
+    assert torch.dist(actual, expected) < 0.01 * expected.norm()
