@@ -19,6 +19,10 @@ HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
 
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def maker(dtype=torch.float32):
     return Maker(DEVICE, dtype)
 

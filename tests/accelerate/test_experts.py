@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from architectures import text
 from layer_support import assert_agree, assert_as_accurate, counting_reads, kinds, left, ran, twins
 from rank_support import mesh_of, on_ranks, whole
-from support import DEVICE, HALF, OperatorCalls, no_sync, randn
+from support import DEVICE, HALF, OperatorCalls, full, no_sync, randn
 from test_architectures import assert_same_gradients, build, gradients
 from test_packing import MASKS, batch
 from torch.distributed.fsdp import fully_shard
@@ -21,10 +21,6 @@ transformers = pytest.importorskip("transformers")
 moe = pytest.importorskip("transformers.integrations.moe")
 pytestmark = pytest.mark.usefixtures("quickly")
 FAMILIES = ["Mixtral", "Qwen3-MoE", "Qwen3-Next", "DeepSeek-V3", "GLM-4-MoE", "GPT-OSS", "OLMoE"]
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def converted_experts(model):

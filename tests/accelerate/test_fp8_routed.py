@@ -7,9 +7,9 @@ import torch
 from fp8_support import assert_as_accurate, let_any_experts_take_fp8, narrow_fp8  # noqa: F401
 from layer_support import counting_reads, kinds, left, ran
 from rank_support import mesh_of, on_ranks, whole
-from support import DEVICE, randn
+from support import DEVICE, full, randn
 from test_architectures import build
-from test_experts import FAMILIES, converted_experts, full
+from test_experts import FAMILIES, converted_experts
 from test_fp8_layers import gradients, kept, padded_text, with_fp8, with_tensorwise_recipe
 from torch.distributed.fsdp import fully_shard
 

@@ -14,7 +14,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from support import DEVICE, ROOT
+from support import DEVICE, ROOT, full
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -88,10 +88,6 @@ class Pool:
 
 
 _POOLS = {}
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 # For tests whose kernels are slow in Triton's interpreter, and have a quicker test on ranks.

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from rank_support import Traffic, full, on_ranks, place, summed, uneven
-from support import DEVICE, assert_same, channels_last, randn
+from rank_support import Traffic, on_ranks, place, summed, uneven
+from support import DEVICE, assert_same, channels_last, full, randn
 from torch.testing import assert_close
 
 from torchweld import nn

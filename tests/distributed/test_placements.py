@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from optimizer_support import OPTIMIZERS
-from rank_support import Traffic, full, mesh_of, on_ranks, place
-from support import DEVICE, assert_same, randn
+from rank_support import Traffic, mesh_of, on_ranks, place
+from support import DEVICE, assert_same, full, randn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard

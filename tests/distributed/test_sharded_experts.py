@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fp8_support import let_any_experts_take_fp8
-from rank_support import Traffic, full, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
-from support import DEVICE, assert_same, randn
+from rank_support import Traffic, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
+from support import DEVICE, assert_same, full, randn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from rank_support import Traffic, full, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
-from support import DEVICE, HALF, assert_same, randn
+from rank_support import Traffic, kernels_in_full_run, mesh_of, on_ranks, place, uneven, whole
+from support import DEVICE, HALF, assert_same, full, randn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from fp8_support import assert_as_accurate, narrow_fp8  # noqa: F401
 from recorders import export
-from support import DEVICE, DTYPES, HALF, assert_same, capture, maker, no_sync, randn, with_gradients
+from support import DEVICE, DTYPES, HALF, assert_same, capture, full, maker, no_sync, randn, with_gradients
 
 from torchweld import nn
 from torchweld._bench.accuracy import evaluate
@@ -25,10 +25,6 @@ from torchweld._ops.dense.fp8.copies import kept_copies
 
 pytestmark = pytest.mark.skipif(cards.card_of(DEVICE).capability != 90, reason="needs sm_90")
 CLAMPED = Gate("silu", True, 1.702, 1.5, 1.0)
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def inputs_of(tokens=9, width=32, inner=16, dtype=HALF, transposed=False):
